@@ -1,0 +1,1 @@
+"""Node health, sampled without root."""

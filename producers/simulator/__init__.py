@@ -1,0 +1,1 @@
+"""Seeded, simulated training jobs with their ground truth."""

@@ -1,0 +1,1 @@
+"""The ClickHouse store and alert delivery."""

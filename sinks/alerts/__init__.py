@@ -1,0 +1,1 @@
+"""Delivers incidents to the people who should hear of them."""

@@ -1,0 +1,5 @@
+import sys
+
+from laterank.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""nccl-tests results: reading them, and comparing against them."""

@@ -1,0 +1,1 @@
+"""Walks from a slow job to the host to log in to."""

@@ -1,0 +1,93 @@
+"""Verdicts, and the incident that records one with its evidence."""
+
+from datetime import datetime
+from typing import Literal, get_args
+
+from pydantic import BaseModel
+
+Verdict = Literal["stalled", "fabric", "slow_link", "late_rank", "imbalance", "healthy", "insufficient_data"]
+# The gravest comes first.
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+PAGING_VERDICTS = VERDICTS[:4]
+Resolution = Literal["recovered", "job_ended", "no_data"]
+
+
+class Suspect(BaseModel):
+    host: str
+    node: str | None = None
+    # None where the whole host is suspected.
+    pid: int | None = None
+    gpu: str | None = None
+    score: float | None = None
+
+
+class Wait(BaseModel):
+    """One step in the chain of who waited for whom, which starts at the culprit."""
+
+    comm: str
+    op: str
+    # The member that the others waited for. Past the first step, it is itself a victim.
+    host: str
+    pid: int
+    rank: int
+    waiters: int
+    # The share of wall time that a typical waiter lost here.
+    wait_share: float
+
+
+class SlowTransfer(BaseModel):
+    comm: str
+    op: str
+    bytes: int
+    nranks: int
+    hosts: list[str]
+    busbw_gbs: float
+    expected_gbs: float
+    against: Literal["siblings", "past"]
+
+
+class Evidence(BaseModel):
+    """What a verdict rests on. A field that does not apply to the verdict is left out."""
+
+    # late_rank: gpu, cpu (the CPU or data loader, from verbose records) or unknown.
+    # imbalance: heavy_stage, rotating or checkpoints. stalled: silence or watchdog.
+    kind: str | None = None
+    step_us: int | None = None
+    span_s: float | None = None
+    # Shares of wall time spent outside NCCL.
+    own_share: float | None = None
+    peer_own_share: float | None = None
+    chain: list[Wait] = []
+    slow_transfers: list[SlowTransfer] = []
+    healthy_comms: int | None = None
+    silent_s: float | None = None
+
+
+class Incident(BaseModel):
+    job: str
+    attempt: str
+    id: str
+    verdict: Verdict
+    # One plain sentence, with its figures.
+    summary: str
+    # Worst first.
+    suspects: list[Suspect] = []
+    evidence: Evidence = Evidence()
+    pages: bool
+    # The culprit, as far as it is known: a slow host has no pid, and a slow fabric no host.
+    host: str | None = None
+    node: str | None = None
+    cluster: str | None = None
+    labels: dict[str, str] = {}
+    pid: int | None = None
+    gpu: str | None = None
+    score: float | None = None
+    coverage: float | None = None
+    gpu_hours_lost: float | None = None
+    gpu_hours_per_hour: float | None = None
+    onset_at: datetime
+    opened_at: datetime
+    # The event time of the latest evidence.
+    updated_at: datetime
+    resolved_at: datetime | None = None
+    resolution: Resolution | None = None

@@ -1,0 +1,1 @@
+"""CSV, PNG, Parquet and HTML reports."""

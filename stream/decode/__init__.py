@@ -1,0 +1,1 @@
+"""Turns frames of text into columnar rows."""

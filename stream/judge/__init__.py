@@ -1,0 +1,1 @@
+"""The job-wide stage: scores, verdicts and incidents."""
