@@ -1,0 +1,122 @@
+"""Real Apache Kafka for tests: from testcontainers where Docker runs, else from deploy/local-kafka."""
+
+import os
+import shutil
+import subprocess
+import sys
+import uuid
+
+import pytest
+from confluent_kafka import Consumer, KafkaException, TopicPartition
+from confluent_kafka.admin import AdminClient
+
+from tests.support.data import ROOT, missing
+from tests.support.waiting import free_port, wait_until
+
+
+class LocalKafka:
+    """A broker of one's own, to stop and restart, or to reach through TLS and SASL."""
+
+    def __init__(self, folder, *, secure=False, heap_mb=512):
+        self.folder = folder
+        self.credentials = folder / "tls"
+        ports = {"--port": free_port()}
+        if secure:
+            ports |= {"--tls-port": free_port(), "--sasl-port": free_port()}
+        addresses = {flag: f"127.0.0.1:{port}" for flag, port in ports.items()}
+        self.address = addresses["--port"]
+        self.tls_address, self.sasl_address = addresses.get("--tls-port"), addresses.get("--sasl-port")
+        self._command = [sys.executable, ROOT / "deploy" / "local-kafka", "--dir", folder]
+        self._command += [f"--heap-mb={heap_mb}", *(f"{flag}={port}" for flag, port in ports.items())]
+        self.process = None
+
+    def start(self):
+        self.folder.mkdir(parents=True, exist_ok=True)
+        log = self.folder / "broker.log"
+        with log.open("ab") as output:
+            self.process = subprocess.Popen(self._command, stdout=output, stderr=subprocess.STDOUT)
+        admin = AdminClient(
+            {"bootstrap.servers": self.address, "log_level": 0, "reconnect.backoff.max.ms": 300}
+        )
+
+        def answers():
+            assert self.process.poll() is None, f"the broker stopped:\n{log.read_text()[-3000:]}"
+            try:
+                return admin.list_topics(timeout=1).brokers
+            except KafkaException:
+                return False
+
+        wait_until(answers, "Kafka to start", timeout_s=240)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+def require_local_kafka():
+    if not (shutil.which("java") and shutil.which("mvn")):
+        missing("deploy/local-kafka needs Java 17 and Maven")
+
+
+def _docker_runs():
+    return shutil.which("docker") and subprocess.run(["docker", "info"], capture_output=True).returncode == 0
+
+
+@pytest.fixture(scope="session")
+def kafka(tmp_path_factory):
+    """A broker's "host:port". LATERANK_TEST_KAFKA names one that is already running."""
+    if address := os.environ.get("LATERANK_TEST_KAFKA"):
+        yield address
+    elif _docker_runs():
+        from testcontainers.kafka import KafkaContainer
+
+        with KafkaContainer().with_kraft() as container:
+            yield container.get_bootstrap_server()
+    else:
+        require_local_kafka()
+        with LocalKafka(tmp_path_factory.mktemp("kafka")) as broker:
+            yield broker.address
+
+
+@pytest.fixture
+def topic_prefix(kafka):
+    """A prefix that no other test uses. Its topics are deleted afterwards."""
+    prefix = f"test-{uuid.uuid4().hex[:12]}"
+    yield prefix
+    admin = AdminClient({"bootstrap.servers": kafka, "log_level": 0})
+    if names := [name for name in admin.list_topics(timeout=30).topics if name.startswith(prefix)]:
+        for deletion in admin.delete_topics(names).values():
+            deletion.result()
+
+
+def read_topic(address, topic):
+    """Every message that the topic holds now, partition by partition."""
+    consumer = Consumer(
+        {"bootstrap.servers": address, "group.id": "reader", "enable.auto.commit": False, "log_level": 0}
+        | {"enable.partition.eof": True, "fetch.wait.max.ms": 10, "auto.offset.reset": "earliest"}
+    )
+    try:
+        unread = set(consumer.list_topics(topic, timeout=30).topics[topic].partitions)
+        consumer.assign([TopicPartition(topic, partition, 0) for partition in unread])
+        messages = []
+        while unread:
+            message = consumer.poll(60)
+            assert message is not None, f"{topic} could not be read to its end"
+            if message.error():
+                unread.discard(message.partition())
+            else:
+                messages.append(message)
+        return sorted(messages, key=lambda message: (message.partition(), message.offset()))
+    finally:
+        consumer.close()
