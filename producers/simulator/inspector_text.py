@@ -1,0 +1,82 @@
+"""Writes records as the Inspector plugin of NCCL 2.30 does."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from laterank.producers.simulator.cluster import Process
+from laterank.producers.simulator.engine import Engine
+from laterank.producers.simulator.program import ALL_GATHER, ALL_REDUCE, OPS, REDUCE_SCATTER, SEND
+from laterank.producers.simulator.recorder import Columns
+from laterank.producers.simulator.text import decimal, join, six_places
+
+_CHANNELS = 2
+
+
+def inspector_name(process: Process) -> str:
+    return f"{process.host}-pid{process.pid}.log"
+
+
+class InspectorText:
+    def __init__(self, engine: Engine) -> None:
+        self._program, self._cluster = engine.program, engine.cluster
+        self._openings = pa.array(
+            f'{{"header":{{"id":"{seat.comm.id}","comm_name":"{seat.comm.name or "unknown"}",'
+            f'"rank":{seat.rank},"n_ranks":{len(seat.comm.gpus)},"nnodes":{seat.comm.nnodes}}},'
+            '"metadata":{"inspector_output_format_version":"v4.0","git_rev":"simulated",'
+            '"rec_mechanism":"nccl_profiler_interface","dump_timestamp_us":'
+            for seat in self._cluster.members
+        )
+        self._writers = pa.array(
+            f',"hostname":{json.dumps(process.host)},"pid":{process.pid}}},'
+            for process in self._cluster.processes
+        )
+
+    def lines(self, rows: Columns) -> pa.Array:
+        program, record = self._program, rows["record"]
+        op, member = program.op[record], program.member[record]
+
+        def keyed(template: str) -> pa.Array:
+            """The text for each row's op, with KIND as coll or p2p."""
+            kinds = ["p2p" if code >= SEND else "coll" for code in range(len(OPS))]
+            texts = [
+                template.replace("KIND", k).replace("OP", name) for k, name in zip(kinds, OPS, strict=True)
+            ]
+            return pa.array(texts).take(op)
+
+        nranks = self._cluster.nranks[member]
+        shares = (op == ALL_GATHER) | (op == REDUCE_SCATTER)
+        algobw_gbs = rows["bytes"] * np.where(shares, nranks, 1) / rows["exec_us"] / 1e3
+        bus_factor = np.where(op >= SEND, 1, (nranks - 1) / nranks * np.where(op == ALL_REDUCE, 2, 1))
+        peers = pc.if_else(op >= SEND, join(',"p2p_peer":', decimal(program.peer[record])), "")
+        parts = [
+            *(self._openings.take(member), decimal(rows["ts"]), self._writers.take(program.gpu[record])),
+            *(keyed('"KIND_perf":{"KIND":"OP","KIND_sn":'), decimal(rows["seq"]), peers),
+            *(keyed(',"KIND_msg_size_bytes":'), decimal(rows["bytes"])),
+            *(keyed(',"KIND_exec_time_us":'), decimal(rows["exec_us"])),
+            *(keyed(',"KIND_timing_source":"kernel_gpu","KIND_algobw_gbs":'), six_places(algobw_gbs)),
+            *(keyed(',"KIND_busbw_gbs":'), six_places(algobw_gbs * bus_factor)),
+        ]
+        if "started_us" in rows:
+            order = ",".join(
+                f'{{"channel_id":{channel},"kernel_start_sn":{3 + channel},'
+                f'"kernel_stop_sn":{6 + 2 * channel},"kernel_record_sn":{5 + 2 * channel}}}'
+                for channel in range(_CHANNELS)
+            )
+            parts += [
+                keyed(f',"event_trace_sn":{{"KIND_start_sn":1,"KIND_stop_sn":2,"kernel_events":[{order}]}}'),
+                *(keyed(',"event_trace_ts":{"KIND_start_ts":'), decimal(rows["enqueued_us"])),
+                *(keyed(',"KIND_stop_ts":'), decimal(rows["enqueued_us"] + 1), ',"kernel_events":['),
+            ]
+            started, stopped = decimal(rows["started_us"]), decimal(rows["started_us"] + rows["exec_us"])
+            for channel in range(_CHANNELS):
+                parts += [
+                    f'{{"channel_id":{channel},"kernel_start_ts":',
+                    started,
+                    ',"kernel_stop_ts":',
+                    stopped,
+                ]
+                parts += [',"kernel_record_ts":', stopped, "}," if channel < _CHANNELS - 1 else "}]}"]
+        return join(*parts, "}}\n")
