@@ -1,0 +1,56 @@
+"""Arrow tables on their way into the store, and out of it."""
+
+import io
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from laterank.tables import NAME
+
+
+def conform(rows: pa.Table, schema: pa.Schema) -> pa.Table:
+    """The schema's columns in its types. A nullable one that is absent or all NULL is left out."""
+    present = set(rows.schema.names)
+    columns = {}
+    for field in schema:
+        column = rows[field.name] if field.name in present else None
+        if not field.nullable and (column is None or column.null_count):
+            # The engine would store a zero in its place.
+            raise ValueError(f"the column {field.name} is required, but is missing or has NULLs")
+        if column is None or column.null_count == rows.num_rows:
+            continue
+        if column.type != field.type:
+            plain = field.type == NAME and not pa.types.is_dictionary(column.type)
+            column = column.cast(pa.string()).dictionary_encode() if plain else column.cast(field.type)
+        columns[field.name] = column
+    return pa.table(columns)
+
+
+def to_stream(rows: pa.Table) -> bytes:
+    """One batch, with one dictionary for each column: the engine then makes one part of it."""
+    sink = io.BytesIO()
+    with pa.ipc.new_stream(sink, rows.schema) as writer:
+        writer.write_table(rows.combine_chunks())
+    return sink.getvalue()
+
+
+class _ChunkReader(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = filter(None, chunks)
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        self._rest = self._rest or memoryview(next(self._chunks, b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
+
+
+def read_batches(chunks: Iterator[bytes]) -> Iterator[pa.RecordBatch]:
+    """Reads Arrow streams that are laid end to end, and cut anywhere."""
+    source = io.BufferedReader(_ChunkReader(chunks))
+    while source.peek(1):
+        yield from pa.ipc.open_stream(source)

@@ -1,0 +1,88 @@
+"""What the store asks of a ClickHouse, wherever it runs, and how its failures are explained."""
+
+import re
+from collections.abc import Generator, Sequence
+from typing import Protocol
+
+import msgspec
+
+from laterank.errors import BadInput, LaterankError, Unavailable
+
+DATABASE = "laterank"
+
+# Set on every call, because a server's defaults may differ from the embedded engine's.
+READ_SETTINGS = {
+    "session_timezone": "UTC",
+    "join_use_nulls": "0",
+    "output_format_arrow_string_as_string": "1",
+    "output_format_arrow_compression_method": "none",
+}
+INSERT_SETTINGS = {
+    # An insert that returned is on disk.
+    "async_insert": "0",
+    # Keys remove duplicates. Dropping a repeated block as well could drop a newer state.
+    "insert_deduplicate": "0",
+    "optimize_on_insert": "0",
+    # Old logs may span many days, and refusing the batch would block all that follows it.
+    "max_partitions_per_insert_block": "0",
+}
+
+# The engine's names for failures that are the query's fault all but always differ from these.
+_PASSING = re.compile(
+    "TIMEOUT|MEMORY|TOO_MANY_(PARTS|SIMULTANEOUS)|NOT_ENOUGH_SPACE|CANNOT_(WRITE|FSYNC|SCHEDULE|RESERVE)"
+    "|NETWORK|KEEPER|TABLE_IS_READ_ONLY|ABORTED|CANCELLED|OVERLOADED|CORRUPTED|CHECKSUM"
+)
+_ENGINE_ERROR = re.compile(r"(?:.*DB::\w*Exception: )(.*?)\.? ?\(([A-Z][A-Z_]+)\)", re.DOTALL)
+
+
+class Query(msgspec.Struct, frozen=True):
+    # One statement, without a FORMAT clause.
+    sql: str
+    # None for a statement that returns nothing.
+    format: str | None = None
+    parameters: dict[str, str] = {}
+    settings: dict[str, str] = {}
+    write: bool = False
+    # The result may be larger than memory.
+    streaming: bool = False
+
+
+class Backend(Protocol):
+    """Thread-safe. Raises BadInput for a wrong query, and Unavailable for the rest."""
+
+    # For messages: free of secrets.
+    name: str
+    database: str
+
+    def run(self, query: Query) -> Generator[bytes, None, None]: ...
+
+    def insert(self, table: str, columns: Sequence[str], arrow_stream: bytes) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class _Verbatim:
+    """A parameter that is already in the engine's text form, which the client must not escape again."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def client_parameters(query: Query) -> dict[str, object]:
+    return {name: _Verbatim(text) for name, text in query.parameters.items()}
+
+
+def explain(message: str, store_name: str, *, inserting: bool = False) -> LaterankError:
+    """Turns the engine's message into ours."""
+    found = _ENGINE_ERROR.match(message)
+    cause, code = (found[1], found[2]) if found else (message.strip(), "")
+    # A syntax error goes on to list every word that could have come next.
+    cause = cause.split(". Expected one of:")[0][:1000] + (f" ({code})" if code else "")
+    if inserting or not found or _PASSING.search(code):
+        if code == "TIMEOUT_EXCEEDED" and not inserting:
+            return Unavailable(f"the query took too long: {cause}. Narrow it to one job or a shorter time.")
+        return Unavailable(f"the store {store_name} failed: {cause}. Check its disk, memory and load.")
+    return BadInput(f"the store refused the query: {cause}")

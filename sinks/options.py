@@ -1,0 +1,47 @@
+"""Where the store is, and where alerts go."""
+
+from pathlib import Path
+
+from pydantic import Field, SecretStr
+
+from laterank.options import Options
+
+
+class StoreOptions(Options):
+    # Left out of repr, because a URL may hold a password.
+    db: str = Field(
+        "./laterank-data",
+        min_length=1,
+        repr=False,
+        description="a folder for an embedded store, or a ClickHouse server as http(s)://HOST:PORT/DATABASE",
+    )
+    db_user: str | None = Field(None, description="the ClickHouse user")
+    db_password: SecretStr | None = Field(None, description="the ClickHouse password")
+    db_ca: Path | None = Field(None, description="a PEM file of the authorities that sign the server")
+    db_cert: Path | None = Field(None, description="a PEM client certificate for ClickHouse")
+    db_key: Path | None = Field(None, description="the private key of --db-cert, if it is a separate file")
+    keep_raw_days: int | None = Field(
+        None, ge=0, le=3650, description="days to keep raw rows, 0 for good; remembered, and 7 at first"
+    )
+    keep_window_days: int | None = Field(
+        None, ge=0, le=3650, description="days to keep windows, 0 for good; remembered, and 180 at first"
+    )
+
+
+class AlertOptions(Options):
+    alertmanager: list[str] = Field([], repr=False, description="an Alertmanager's URL; repeat for a cluster")
+    webhook: list[str] = Field([], repr=False, description="a URL that is sent each alert as JSON")
+    webhook_token: SecretStr | None = Field(None, description="the bearer token for webhooks")
+    slack_url: SecretStr | None = Field(None, description="a Slack incoming webhook's URL")
+    alert_ca: Path | None = Field(None, description="a PEM file of the authorities that sign the receivers")
+    alert_max_age_s: float = Field(
+        3600.0, gt=0, le=1e10, description="seconds of age past which evidence is stored, but not delivered"
+    )
+    alert_resend_s: float = Field(
+        60.0, ge=1, le=86400, description="seconds between the repeats of a firing alert to Alertmanager"
+    )
+    agent_timeout_s: float = Field(
+        60.0, gt=0, le=1e10, description="seconds without a heartbeat after which telemetry is missing"
+    )
+    alert_rule: list[Path] = Field([], description="a .sql file, or a folder of them, whose rows are alerts")
+    alert_rule_interval_s: float = Field(15.0, ge=0.5, description="seconds between runs of the alert rules")

@@ -1,0 +1,133 @@
+"""`laterank sql`: runs a query, given as text or by name."""
+
+import difflib
+import re
+import shlex
+import sys
+import textwrap
+from collections.abc import Iterable
+from contextlib import closing
+from typing import Annotated
+
+from pydantic import Field
+
+from laterank.errors import BadInput
+from laterank.options import Action, Positional
+from laterank.sinks.options import StoreOptions
+from laterank.sinks.queries import named_queries
+from laterank.sinks.statements import (
+    is_read_only,
+    parameter_types,
+    single_read,
+    split_format,
+    split_statements,
+)
+
+_TABLE = "PrettyCompact"
+_TABLE_SETTINGS = {
+    "output_format_pretty_color": "0",
+    "output_format_pretty_fallback_to_vertical": "0",
+    "output_format_pretty_max_rows": "10000",
+    "output_format_pretty_row_numbers": "0",
+    "output_format_pretty_single_large_number_tip_threshold": "0",
+}
+# What a terminal would obey instead of showing: C0 and C1 controls, but for tab and line feed.
+_CONTROL = re.compile(rb"[\x00-\x08\x0b-\x1f\x7f]|\xc2[\x80-\x9f]")
+
+
+class SqlOptions(StoreOptions):
+    """Query the store. Without a query, list the named ones."""
+
+    query: Annotated[str | None, Positional("QUERY")] = Field(
+        None, description="SQL, the name of a named query, or - to read SQL from standard input"
+    )
+    format: str | None = Field(
+        None,
+        pattern=r"^[A-Za-z0-9]+$",
+        description="a ClickHouse output format, such as CSV (default: a table)",
+    )
+    param: dict[str, str] = Field({}, description="the value of a {KEY:Type} parameter")
+    list: bool = Field(False, description="list the named queries and their parameters")
+    write: bool = Field(False, description="allow several statements, and ones that change something")
+    replicated_schema: str | None = Field(
+        None, description="print the statements that create the store on the ClickHouse cluster of this name"
+    )
+
+
+def _listing() -> str:
+    lines = []
+    for query in named_queries().values():
+        lines += [
+            query.name,
+            textwrap.fill(query.description, 100, initial_indent="  ", subsequent_indent="  "),
+        ]
+        for name, parameter in query.parameters.items():
+            default = (
+                "required" if parameter.default is None else f"default: {shlex.quote(parameter.default)}"
+            )
+            lines.append(f"    --param {name}=VALUE  {parameter.description} ({default})")
+        lines.append("")
+    return "\n".join([*lines, "Run one as: laterank sql NAME --param KEY=VALUE"])
+
+
+def _resolve(text: str, given: dict[str, str]) -> tuple[str, dict[str, str]]:
+    """The SQL that the argument stands for, and its parameters."""
+    defaults = {}
+    if text == "-":
+        data = sys.stdin.buffer.read()
+        text = data.decode(
+            "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "surrogateescape"
+        )
+    elif re.fullmatch(r"[\w.-]+", text):
+        queries = named_queries()
+        query = queries.get(text.replace("-", "_")) or queries.get(text.replace("_", "-"))
+        if query is None:
+            close = difflib.get_close_matches(text, queries, n=1)
+            advice = f"Did you mean {close[0]}?" if close else "`laterank sql --list` shows them."
+            raise BadInput(f"{text!r} is neither SQL nor a named query. {advice}")
+        text, defaults = query.sql, query.defaults
+    if re.search("[\ud800-\udfff]", text + "".join(given.values())):
+        raise BadInput("the query or a parameter is not valid UTF-8. Save it as UTF-8.")
+    known = parameter_types(text)
+    if unknown := sorted(set(given) - set(known)):
+        raise BadInput(f"the query has no parameter {unknown[0]!r}. It takes: {', '.join(known) or 'none'}.")
+    return text, defaults | given
+
+
+def _show(chunks: Iterable[bytes]) -> None:
+    terminal = sys.stdout.isatty()
+    for chunk in chunks:
+        sys.stdout.buffer.write(_CONTROL.sub(b"?", chunk) if terminal else chunk)
+
+
+def run(options: SqlOptions) -> int:
+    if options.replicated_schema:
+        from laterank.sinks.backend import DATABASE
+        from laterank.sinks.migrate import replicated_schema
+        from laterank.sinks.server import Server
+
+        database = Server(options).database if "://" in options.db else DATABASE
+        print(replicated_schema(options.replicated_schema, database), end="")
+        return 0
+    if options.list or options.query is None:
+        print(_listing())
+        return 0
+    text, parameters = _resolve(options.query, options.param)
+    statements = (options.write and split_statements(text)) or [single_read(text)]
+
+    from laterank.sinks.store import open_store
+
+    with open_store(options) as store:
+        for statement in statements:
+            if not is_read_only(statement):
+                _show([store.execute(statement, parameters)])
+                continue
+            statement, own_format = split_format(statement)
+            output_format = own_format or options.format or _TABLE
+            settings = _TABLE_SETTINGS if output_format.lower().startswith("pretty") else {}
+            with closing(store.output(statement, output_format, parameters, settings)) as chunks:
+                _show(chunks)
+    return 0
+
+
+COMMAND = Action(SqlOptions, run)
