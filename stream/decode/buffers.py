@@ -1,0 +1,88 @@
+"""Reads the same field of many lines at once, straight from their bytes."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+Array = npt.NDArray[Any]
+
+# Numbers are read through a window that ends where they end, so text needs this margin on both sides.
+MARGIN = bytes(32)
+
+_ZERO = ord("0")
+# For each count of digits, the mask that keeps the last so many bytes of a window.
+_KEEP = np.tri(17, 16, -1, dtype=np.uint8)[:, ::-1] * np.uint8(255)
+_KEEP_8 = np.ascontiguousarray(_KEEP[:9, 8:]).view("<u8")[:, 0]
+_KEEP_16 = np.ascontiguousarray(_KEEP).view("V16")[:, 0]
+_NIBBLES = np.full(256, 255, np.uint8)
+_NIBBLES[list(b"0123456789abcdef")] = range(16)
+_EVERY_BYTE = 0x0101010101010101
+
+
+def windows(text: Array, dtype: str) -> Array:
+    """A view in which item i starts at byte i, so that one index fetches several bytes."""
+    return np.ndarray((len(text) - np.dtype(dtype).itemsize + 1,), dtype, text, strides=(1,))
+
+
+def shape_of(text: Array) -> Array:
+    """The text with every digit made 0: equal for lines that differ only in their numbers' values."""
+    shape = text - np.uint8(_ZERO)
+    shape *= (shape < 10).view(np.uint8)
+    return np.subtract(text, shape, out=shape)
+
+
+def distinct(text: Array, starts: Array, ends: Array) -> tuple[Array, list[bytes]]:
+    """Each slice's index among the distinct slices, and those. The slices must be in order and apart."""
+    bounds = np.empty(2 * len(starts) + 1, np.int32)
+    bounds[0:-1:2], bounds[1::2], bounds[-1] = starts, ends, len(text)
+    # Nothing is copied: the gaps between the slices are the null items of an array over the text.
+    every_other = pa.py_buffer(b"\x55" * (len(starts) // 4 + 1))
+    buffers = [every_other, pa.py_buffer(bounds), pa.py_buffer(text)]
+    encoded = pa.Array.from_buffers(pa.binary(), 2 * len(starts), buffers).dictionary_encode()
+    codes = np.frombuffer(encoded.indices.buffers()[1], np.int32, 2 * len(starts))[::2]
+    return codes.astype(np.intp), encoded.dictionary.to_pylist()
+
+
+def first_of_each(codes: Array, count: int) -> Array:
+    first = np.empty(count, np.intp)
+    first[codes[::-1]] = np.arange(len(codes) - 1, -1, -1)
+    return first
+
+
+def has_at(text: Array, starts: Array, literal: bytes) -> Array:
+    """Whether a literal of 8 to 16 bytes stands at each position."""
+    words = windows(text, "<u8")
+    found: Array = words[starts] == int.from_bytes(literal[:8], "little")
+    if len(literal) > 8:
+        found &= words[starts + (len(literal) - 8)] == int.from_bytes(literal[-8:], "little")
+    return found
+
+
+def decimals(text: Array, ends: Array, sizes: Array) -> Array:
+    """The values of numbers that are known to be up to 19 digits, or 0 for none. Longer ones wrap at 2**64."""
+    word = windows(text, "<u8")[ends - 8]
+    word &= _KEEP_8.take(sizes, mode="clip")
+    # Neighbouring digits merge into pairs, fours and eights, within one word.
+    for mask, factor, bits in (
+        (0x0F * _EVERY_BYTE, 10, 8),
+        (0x00FF00FF00FF00FF, 100, 16),
+        (0xFFFF0000FFFF, 10_000, 32),
+    ):
+        word &= np.uint64(mask)
+        word *= np.uint64((factor << bits) + 1)
+        word >>= np.uint64(bits)
+    if sizes.max(initial=0) > 8:
+        word += decimals(text, ends - 8, sizes - 8) * np.uint64(10**8)
+    return word
+
+
+def hexadecimals(text: Array, ends: Array, sizes: Array) -> tuple[Array, Array]:
+    """The values, and whether each is 1 to 16 hex digits."""
+    nibbles = _NIBBLES.take(windows(text, "V16")[ends - 16].view(np.uint8))
+    nibbles &= _KEEP_16.take(sizes, mode="clip").view(np.uint8)
+    halves = nibbles.view("<u8")
+    valid = ((halves[::2] | halves[1::2]) & np.uint64(0xF0 * _EVERY_BYTE) == 0) & (sizes > 0) & (sizes <= 16)
+    pairs = nibbles.view("<u2")
+    return ((pairs << 4) | (pairs >> 8)).astype(np.uint8).view(">u8").astype(np.uint64), valid

@@ -1,0 +1,154 @@
+"""Inspector's records as rows of `collectives`."""
+
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from laterank.stream.decode.buffers import Array
+from laterank.stream.decode.columns import RareRows, names, table
+from laterank.stream.decode.records import ABSENT, BadLine, Notice, read_record
+from laterank.stream.decode.shapes import Member, Operations, ShapeReader, Wording
+from laterank.stream.decode.text import Text
+from laterank.tables import SCHEMAS
+
+# The last three are for the later stages, and are not stored.
+COLLECTIVES = pa.schema(
+    [
+        *SCHEMAS["collectives"],
+        pa.field("member", pa.uint64(), nullable=False),
+        pa.field("file_id", pa.uint64(), nullable=False),
+        pa.field("sample", pa.float32(), nullable=False),
+    ]
+)
+_COLUMNS = (
+    "position",
+    "member",
+    "wording",
+    "seq",
+    "bytes",
+    "exec_us",
+    "peer",
+    "ts",
+    "queue_us",
+    "dump_delay_us",
+)
+
+
+def decode_inspector(text: Text, reader: ShapeReader, rare: RareRows) -> pa.Table | None:
+    parts, left = [], []
+    for block in text.blocks():
+        regular, others = reader.read(block)
+        left.append(others)
+        if regular:
+            parts.append(regular)
+    odd = _read_carefully(text, np.concatenate(left), rare)
+    merged = _merge([*parts, odd])
+    if len(odd.columns["position"]):
+        order = np.argsort(merged.columns["position"], kind="stable")
+        merged.columns = {name: column[order] for name, column in merged.columns.items()}
+    return _collectives(text, merged) if len(merged.columns["position"]) else None
+
+
+def _read_carefully(text: Text, positions: Array, rare: RareRows) -> Operations:
+    members: dict[Member, int] = {}
+    wordings: dict[Wording, int] = {}
+    rows = []
+    offsets = text.offsets_at(positions).tolist() if len(positions) else []
+    for position, chunk, offset in zip(
+        positions.tolist(), text.chunks_at(positions).tolist(), offsets, strict=True
+    ):
+        line = text.line_at(position, chunk)
+        try:
+            record = read_record(line)
+        except BadLine as error:
+            rare.reject(text.origin(chunk, offset, None), str(error), line)
+            continue
+        if isinstance(record, Notice):
+            _report_losses(record, text, chunk, offset, rare)
+        elif found := record.operation:
+            ts = record.metadata.dump_timestamp_us
+            member = members.setdefault(Member.of(record), len(members))
+            wording = wordings.setdefault(
+                Wording(found.op, found.timing, found.algo, found.proto), len(wordings)
+            )
+            peer = ABSENT if found.peer is None else found.peer
+            rows.append(
+                (
+                    position,
+                    member,
+                    wording,
+                    found.seq,
+                    found.size,
+                    found.exec_us,
+                    peer,
+                    ts,
+                    *found.delays_us(ts),
+                )
+            )
+    columns = np.array(rows, np.int64).reshape(-1, len(_COLUMNS)).T
+    return Operations(list(members), list(wordings), dict(zip(_COLUMNS, columns, strict=True)))
+
+
+def _report_losses(notice: Notice, text: Text, chunk: int, offset: int, rare: RareRows) -> None:
+    stats, metadata = notice.dump_stats, notice.metadata
+    if (
+        stats
+        and metadata
+        and (lost := stats.coll_dropped_since_last_dump + stats.p2p_dropped_since_last_dump)
+    ):
+        rare.event(
+            text.origin(chunk, offset, metadata.host)
+            | {"pid": metadata.pid, "ts": metadata.dump_timestamp_us},
+            "dropped",
+            f"Inspector dropped {lost} records since its last dump. Shorten "
+            "NCCL_INSPECTOR_DUMP_THREAD_INTERVAL_MICROSECONDS or raise NCCL_INSPECTOR_DUMP_COLL_RING_SIZE.",
+            {"comm": notice.header.id, "rank": notice.header.rank, "records": lost} | stats.model_dump(),
+        )
+
+
+def _merge(parts: list[Operations]) -> Operations:
+    members: dict[Member, int] = {}
+    wordings: dict[Wording, int] = {}
+    for part in parts:
+        member_codes = [members.setdefault(member, len(members)) for member in part.members]
+        wording_codes = [wordings.setdefault(wording, len(wordings)) for wording in part.wordings]
+        part.columns["member"] = np.array(member_codes, np.intp)[part.columns["member"]]
+        part.columns["wording"] = np.array(wording_codes, np.intp)[part.columns["wording"]]
+    columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in _COLUMNS}
+    return Operations(list(members), list(wordings), columns)
+
+
+@lru_cache(2**16)
+def _hash(*parts: str | int) -> int:
+    return xxhash.xxh3_64_intdigest("\0".join(map(str, parts)).encode())
+
+
+def _collectives(text: Text, found: Operations) -> pa.Table:
+    member_of, wording_of = found.columns["member"], found.columns["wording"]
+    chunk_of = text.chunks_at(found.columns["position"])
+    hosts, pids, comms, ranks, nranks, nnodes, comm_names = zip(*found.members, strict=True)
+    job_hashes = np.array([_hash(chunk.job) for chunk in text.chunks], np.uint64)
+    member_hashes = np.array([_hash(*member[:4]) for member in found.members], np.uint64)
+    numbers = {"pid": pids, "rank": ranks, "nranks": nranks, "nnodes": nnodes}
+    return table(
+        COLLECTIVES,
+        found.columns
+        | text.place_columns(chunk_of, hosts, member_of)
+        | {name: np.array(values, np.int32)[member_of] for name, values in numbers.items()}
+        | {
+            name: names(values, wording_of)
+            for name, *values in zip(Wording._fields, *found.wordings, strict=True)
+        }
+        | {
+            "comm": names(comms, member_of),
+            # The plugin writes this word for a communicator that has no name.
+            "comm_name": names(
+                [None if name == "unknown" else name or None for name in comm_names], member_of
+            ),
+            "member": member_hashes[member_of] ^ job_hashes[chunk_of],
+            "file_id": text.spread("file_id", np.uint64, chunk_of),
+            "sample": text.spread("sample", np.float32, chunk_of),
+        },
+    )
