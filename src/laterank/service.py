@@ -4,12 +4,14 @@ GPU nodes import this module, so it stays free of numpy and pyarrow.
 """
 
 import logging
+import os
 import signal
 import socket
 import socketserver
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler
 from typing import Self, TypeVar
 
@@ -23,11 +25,12 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 4.0
+_DRAIN_TIMEOUT_S = 8.0
 # A main loop that has called `beat` and then stays away this long is stuck, and worth a restart.
 _STUCK_AFTER_S = 600.0
 
 
-def _split_address(address: str) -> tuple[str, int]:
+def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     if not (port.isascii() and port.isdigit() and int(port) < 65536):
         raise ValueError("write it as HOST:PORT, such as 127.0.0.1:9410")
@@ -43,7 +46,7 @@ class ServiceOptions(Options):
     @classmethod
     def _address(cls, address: str | None) -> str | None:
         if address is not None:
-            _split_address(address)
+            split_address(address)
         return address
 
 
@@ -58,6 +61,24 @@ def stop_event() -> threading.Event:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, handle)
     return stop
+
+
+@contextmanager
+def exit_soon_after(stop: threading.Event) -> Iterator[None]:
+    """Ends the process if draining, once `stop` is set, hangs on a broker or a store that is down."""
+    drained = threading.Event()
+
+    def watch() -> None:
+        stop.wait()
+        if not drained.wait(_DRAIN_TIMEOUT_S):
+            log.warning("stopping before all was confirmed. Nothing is lost: the next start does it again.")
+            os._exit(0)
+
+    threading.Thread(target=watch, name="drain-deadline", daemon=True).start()
+    try:
+        yield
+    finally:
+        drained.set()
 
 
 def retrying(call: Callable[[], T], stop: threading.Event, monitor: "Monitor | None" = None) -> T | None:
@@ -135,7 +156,7 @@ class Monitor:
     def __enter__(self) -> Self:
         if self._address is not None:
             try:
-                self._server = _Server(_split_address(self._address), self)
+                self._server = _Server(split_address(self._address), self)
             except OSError as error:
                 raise BadInput(
                     f"cannot listen on {self._address}: {error.strerror}. Choose another --metrics address."

@@ -1,0 +1,178 @@
+"""Moves rows from the results topic into the store: write, confirm, then commit.
+
+The store ignores a row that it already has, so a crash between writing and committing does no harm.
+"""
+
+import logging
+import math
+import threading
+import time
+from dataclasses import dataclass, field
+from functools import partial
+
+import pyarrow as pa
+from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
+
+from laterank.errors import BadMessage, LaterankError, NewerFormat
+from laterank.kafka import KafkaOptions, Topics, client_config
+from laterank.service import Monitor, retrying
+from laterank.sinks.arrow import conform
+from laterank.sinks.buffer import RowBuffer
+from laterank.sinks.store import Store
+from laterank.stream.worker.assembler import Assembler
+from laterank.stream.worker.clients import (
+    CONSUMER_SETTINGS,
+    SESSION_TIMEOUT_S,
+    BrokerWatch,
+    Outbox,
+    record_of,
+    refusal,
+    report_loss,
+)
+from laterank.stream.worker.messages import Record, decode_rows, read_fragment
+from laterank.tables import SCHEMAS, Rows
+
+log = logging.getLogger(__name__)
+
+_BUFFER_BYTES = 64 << 20
+_POLL_S = 0.2
+_DENIED = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.GROUP_AUTHORIZATION_FAILED)
+
+
+def write_by_s(rows: Rows, now_s: float, last_write_s: float) -> float:
+    """When these rows should be written. Inserts are dear, so raw rows wait for their window's scores."""
+    if "incidents" in rows:
+        return max(now_s + 0.05, last_write_s + 0.3)
+    if "scores" in rows or "jobs" in rows:
+        return max(now_s + 0.1, last_write_s + 1.0)
+    return now_s + 2.0
+
+
+def _checked_rows(content: bytes) -> Rows:
+    rows = decode_rows(content)
+    if unknown := sorted(rows.keys() - SCHEMAS.keys()):
+        raise BadMessage(f"it has rows for {unknown[0]!r}, which is no table")
+    try:
+        return {name: conform(table, SCHEMAS[name]) for name, table in rows.items()}
+    except (ValueError, pa.ArrowException) as error:
+        raise BadMessage(f"its rows do not fit their table: {error}") from None
+
+
+@dataclass
+class _Position:
+    # None until the first message, where the group's commit could not be learnt.
+    next_offset: int | None
+    assembler: Assembler = field(default_factory=Assembler)
+
+    def commit_offset(self) -> int | None:
+        unfinished = self.assembler.unfinished_from()
+        return self.next_offset if unfinished is None else unfinished
+
+
+class Sink:
+    def __init__(
+        self, options: KafkaOptions, topics: Topics, store: Store, monitor: Monitor, stop: threading.Event
+    ) -> None:
+        self._topic, self._store, self._monitor, self._stop = topics.results, store, monitor, stop
+        self._outbox = Outbox(options, topics, monitor, stop)
+        self._watch = BrokerWatch(options, topics, monitor, stop)
+        settings = {
+            "group.id": f"{options.topic_prefix}.sink",
+            "session.timeout.ms": SESSION_TIMEOUT_S * 1000,
+            "heartbeat.interval.ms": 1000,
+            "partition.assignment.strategy": "roundrobin",
+            "error_cb": self._watch.note,
+        }
+        self._consumer = Consumer(client_config(options) | CONSUMER_SETTINGS | settings)
+        self._positions: dict[int, _Position] = {}
+        self._buffer = RowBuffer()
+        self._buffered_rows = 0
+        self._oldest_ms: int | None = None
+        self._write_at_s, self._last_write_s = math.inf, -math.inf
+        monitor.lag_s.set_function(self._lag_s)
+
+    def run(self) -> None:
+        self._consumer.subscribe([self._topic], on_assign=self._assigned, on_revoke=self._revoked)
+        try:
+            while not self._stop.is_set():
+                self._poll()
+                # While the store is down this blocks, nothing more is fetched, and the rows wait in Kafka.
+                if time.monotonic() >= self._write_at_s or self._buffer.size_bytes >= _BUFFER_BYTES:
+                    self._write()
+        except NewerFormat:
+            self._write()
+            raise
+        else:
+            self._write()
+        finally:
+            self._consumer.close()
+
+    def _lag_s(self) -> float:
+        oldest_ms = self._oldest_ms
+        return 0.0 if oldest_ms is None else max(0.0, time.time() - oldest_ms / 1000)
+
+    def _assigned(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+        try:
+            committed = consumer.committed(partitions, timeout=SESSION_TIMEOUT_S) if partitions else []
+            starts = {each.partition: max(each.offset, 0) for each in committed if not each.error}
+        except KafkaException:
+            starts = {}
+        self._positions = {each.partition: _Position(starts.get(each.partition)) for each in partitions}
+        log.info("storing partitions %s in %s", sorted(self._positions), self._store.name)
+        self._monitor.ready = True
+
+    def _revoked(self, _consumer: Consumer, _partitions: list[TopicPartition]) -> None:
+        # Rows that wait in the buffer are still written; the next owner writes them again.
+        self._positions = {}
+
+    def _poll(self) -> None:
+        self._monitor.beat()
+        message = self._consumer.poll(min(_POLL_S, max(0.0, self._write_at_s - time.monotonic())))
+        if message is None:
+            self._watch.wait_if_down(self._consumer)
+        elif (error := message.error()) is None:
+            self._take(record_of(message))
+        elif error.fatal() or error.code() in _DENIED:
+            raise LaterankError(f"Kafka refuses to deliver {self._topic}: {error.str()}. Check its ACLs.")
+        else:
+            self._watch.note(error)
+
+    def _take(self, record: Record) -> None:
+        position = self._positions[record.partition]
+        if position.next_offset is not None and record.offset > position.next_offset:
+            report_loss(record.topic, record.partition, position.next_offset, record.offset, self._monitor)
+        rows: Rows = {}
+        try:
+            rows = position.assembler.add(read_fragment(record.value), record.offset, _checked_rows) or {}
+        except BadMessage as error:
+            self._outbox.dead_letter(record, error)
+        except NewerFormat as error:
+            raise refusal(record, error) from None
+        position.next_offset = record.offset + 1
+        self._buffer.add(rows)
+        self._buffered_rows += sum(table.num_rows for table in rows.values())
+        self._monitor.bytes.inc(len(record.value))
+        self._oldest_ms = min(record.append_ms, self._oldest_ms or record.append_ms)
+        self._write_at_s = min(self._write_at_s, write_by_s(rows, time.monotonic(), self._last_write_s))
+
+    def _write(self) -> None:
+        self._last_write_s = time.monotonic()
+        retrying(partial(self._buffer.flush, self._store), self._stop, self._monitor)
+        if self._buffer.size_bytes:  # Told to stop while the store was down.
+            return
+        self._outbox.confirm()
+        self._commit()  # Reached only once the rows and the dead letters are safe.
+        self._monitor.records.inc(self._buffered_rows)
+        self._buffered_rows, self._oldest_ms, self._write_at_s = 0, None, math.inf
+
+    def _commit(self) -> None:
+        offsets = [
+            TopicPartition(self._topic, partition, offset)
+            for partition, position in self._positions.items()
+            if (offset := position.commit_offset())
+        ]
+        try:
+            if offsets:
+                self._consumer.commit(offsets=offsets, asynchronous=not self._stop.is_set())
+        except KafkaException as error:
+            log.debug("offsets were not committed, so some rows will be written again: %s", error)

@@ -1,0 +1,156 @@
+"""The Faust app: an agent for each stage, which feeds that stage's tasks in the runner."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any
+
+import faust
+from aiokafka.errors import KafkaError
+from faust.types import TP, StreamT
+
+from laterank.errors import BadInput
+from laterank.kafka import Topics, ensure_topics, unreachable
+from laterank.service import Monitor, retrying
+from laterank.stream.worker.clients import SESSION_TIMEOUT_S
+from laterank.stream.worker.driver import FAUST_LOG, Consumer, Transport
+from laterank.stream.worker.messages import Record
+from laterank.stream.worker.options import StreamOptions
+from laterank.stream.worker.runner import Runner
+from laterank.stream.worker.tasks import input_topics
+
+_LOG_APPEND_TIME = 1
+# Within the group's rebalance timeout. If saving takes longer, the next owner replays a little more.
+_HANDOVER_TIMEOUT_S = 20.0
+_LEAVE_TIMEOUT_S = 2.0
+
+
+class _App(faust.App):
+    logger = FAUST_LOG
+
+    class BootStrategy(faust.App.BootStrategy):
+        # Outputs leave through the runner's producer, which is idempotent and ordered; Faust's is neither.
+        enable_kafka_producer = False
+        # Faust's web server would listen on every interface.
+        enable_web = False
+        enable_sensors = False
+
+    def _create_directories(self) -> None:
+        """A worker keeps nothing on its disk."""
+
+
+def _agent(app: _App, runner: Runner, fail: Callable[[BaseException], None]) -> Any:
+    async def feed(stream: StreamT[bytes]) -> None:
+        try:
+            async for event in stream.noack().events():
+                message = event.message
+                if message.timestamp_type != _LOG_APPEND_TIME:
+                    raise BadInput(
+                        f"the topic {message.topic} keeps its producers' timestamps, so one wrong clock could "
+                        "close every window. Create it with message.timestamp.type=LogAppendTime."
+                    )
+                append_ms = round(message.timestamp * 1000)
+                record = Record(*message.tp, message.offset, append_ms, message.value or b"")
+                while not runner.offer(record, app.monitor.tp_end_offsets.get(message.tp) or 0):
+                    await asyncio.sleep(0.02)
+        except Exception as error:  # Faust would restart the agent and carry on without the message.
+            fail(error)
+
+    return feed
+
+
+def build_app(
+    options: StreamOptions, topics: Topics, runner: Runner, fail: Callable[[BaseException], None]
+) -> faust.App:
+    app = _App(
+        f"{options.topic_prefix}.stream",
+        broker=[f"kafka://{address}" for address in options.kafka.split(",")],
+        broker_session_timeout=SESSION_TIMEOUT_S,
+        key_serializer="raw",
+        value_serializer="raw",
+        # Faust counts messages, not bytes, and one may be a megabyte.
+        stream_buffer_maxsize=16,
+        # Or a rebalance and SIGTERM would wait for acknowledgements that never come.
+        stream_wait_empty=False,
+        stream_recovery_delay=0,
+        table_standby_replicas=0,
+        topic_allow_declare=False,
+        topic_disable_leader=True,
+        web_enabled=False,
+        loop=asyncio.get_running_loop(),
+    )
+    app.transport = Transport(app, options)
+    for stage, topic in input_topics(topics).items():
+        app.agent(app.topic(topic, acks=False), name=stage)(_agent(app, runner, fail))
+
+    async def revoked(_app: faust.App, _partitions: set[TP], **_: Any) -> None:
+        await asyncio.wait([asyncio.wrap_future(runner.revoke())], timeout=_HANDOVER_TIMEOUT_S)
+
+    async def assigned(_app: faust.App, partitions: set[TP], **_: Any) -> None:
+        assert isinstance(app.consumer, Consumer)
+        runner.acknowledge = app.consumer.acknowledge
+        runner.assign({(tp.topic, tp.partition) for tp in partitions}, app.consumer_generation_id)
+
+    app.on_partitions_revoked.connect(revoked)
+    app.on_partitions_assigned.connect(assigned)
+    return app
+
+
+async def _consume(options: StreamOptions, topics: Topics, runner: Runner, finished: Future[None]) -> None:
+    """Returns when the runner has finished. Raises Unavailable if Faust gives up on Kafka."""
+    failures: list[BaseException] = []
+    app = build_app(options, topics, runner, failures.append)
+    starting = asyncio.ensure_future(app.start())
+    try:
+        while not finished.done():
+            await asyncio.sleep(0.1)
+            failure = next(iter(failures), app.crash_reason or (starting.done() and starting.exception()))
+            if isinstance(failure, KafkaError | OSError | asyncio.CancelledError):
+                raise unreachable(options, str(failure) or type(failure).__name__)
+            if failure:
+                raise failure
+    finally:
+        starting.cancel()
+        # Leaving the group hands the partitions over at once.
+        await _briefly(app.stop())
+
+
+async def _briefly(work: Coroutine[Any, Any, None]) -> None:
+    task = asyncio.ensure_future(work)
+    await asyncio.wait([task], timeout=_LEAVE_TIMEOUT_S)
+    if task.done():
+        with contextlib.suppress(KafkaError, asyncio.CancelledError):
+            task.result()
+
+
+def run_worker(options: StreamOptions, monitor: Monitor, stop: threading.Event) -> None:
+    if options.log_level != "debug":
+        # They log every failed connection, with tracebacks. The runner says it once.
+        for library in ("aiokafka", "faust", "mode", "asyncio"):
+            logging.getLogger(library).setLevel(logging.CRITICAL + 1)
+    topics = retrying(lambda: ensure_topics(options), stop, monitor)
+    if topics is None:
+        return
+    runner = Runner(options, topics, monitor, stop)
+    finished: Future[None] = Future()
+
+    def run_stages() -> None:
+        try:
+            finished.set_result(runner.run())
+        except BaseException as error:
+            finished.set_exception(error)
+
+    def consume() -> None:
+        loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(loop)
+        loop.run_until_complete(_consume(options, topics, runner, finished))
+
+    threading.Thread(target=run_stages, name="stages", daemon=True).start()
+    try:
+        retrying(consume, stop, monitor)
+    finally:
+        stop.set()
+        finished.result()

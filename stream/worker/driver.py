@@ -1,0 +1,91 @@
+"""Faust's aiokafka driver, with the consumer settings that Faust does not expose."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from concurrent.futures import wait
+from typing import Any, cast
+
+import aiokafka
+from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssignor
+from faust.transport.drivers import aiokafka as stock
+from faust.types import AppT
+
+from laterank.kafka import KafkaOptions, tls_context
+from laterank.stream.worker.clients import SESSION_TIMEOUT_S
+
+log = logging.getLogger(__name__)
+# Subclasses of Faust's services would otherwise log its chatter under our name.
+FAUST_LOG = logging.getLogger("faust")
+
+
+def _consumer_settings(options: KafkaOptions) -> dict[str, Any]:
+    return {
+        "bootstrap_servers": options.kafka.split(","),
+        "client_id": "laterank",
+        "group_id": f"{options.topic_prefix}.stream",
+        # Deals each topic's partitions out in turn, so that every stage spreads over the workers.
+        "partition_assignment_strategy": [RoundRobinPartitionAssignor],
+        "enable_auto_commit": False,
+        "auto_offset_reset": "earliest",
+        "session_timeout_ms": SESSION_TIMEOUT_S * 1000,
+        "heartbeat_interval_ms": 1000,
+        "rebalance_timeout_ms": 30_000,
+        "request_timeout_ms": 40_000,
+        "retry_backoff_ms": 200,
+        "max_poll_interval_ms": 3_600_000,
+        # A partition with a backlog waits out a fetch of the idle ones: Faust's 1.5 s would starve it.
+        "fetch_max_wait_ms": 200,
+        "fetch_max_bytes": 16 << 20,
+        "max_partition_fetch_bytes": 2 << 20,
+        "security_protocol": options.security_protocol,
+        "ssl_context": tls_context(options) if options.uses_tls else None,
+        "sasl_mechanism": options.kafka_sasl or "PLAIN",
+        "sasl_plain_username": options.kafka_user,
+        "sasl_plain_password": options.kafka_password and options.kafka_password.get_secret_value(),
+    }
+
+
+class _ConsumerThread(stock.AIOKafkaConsumerThread):
+    logger = FAUST_LOG
+
+    def _create_worker_consumer(self, transport: stock.Transport) -> aiokafka.AIOKafkaConsumer:
+        return aiokafka.AIOKafkaConsumer(**_consumer_settings(cast(Transport, transport).options))
+
+    def verify_event_path(self, now: float, tp: Any) -> None:
+        """Faust would take the commits that it does not make itself for a hang."""
+
+
+class Consumer(stock.Consumer):
+    logger = FAUST_LOG
+
+    def _new_consumer_thread(self) -> stock.AIOKafkaConsumerThread:
+        return _ConsumerThread(self, loop=self.loop, beacon=self.beacon)
+
+    def acknowledge(self, offsets: Mapping[tuple[str, int], int]) -> None:
+        """Commits exactly these offsets, from any thread.
+
+        Faust's own acknowledgements would hold every message in memory until the next checkpoint, can commit
+        past a message that is held back, and end the worker if a commit fails. Here a failure costs nothing:
+        the saved state says where to resume, and the commit only spares reading what it covers.
+        """
+
+        async def commit() -> None:
+            consumer = self._thread._ensure_consumer()
+            owned = {tp: offsets[tp] for tp in consumer.assignment() if offsets.get(tp)}
+            try:
+                if owned:
+                    await asyncio.wait_for(consumer.commit(owned), SESSION_TIMEOUT_S)
+            except (aiokafka.errors.KafkaError, TimeoutError) as error:
+                log.debug("offsets were not committed: %r", error)
+
+        if offsets and self._thread.thread_loop.is_running():
+            wait([asyncio.run_coroutine_threadsafe(commit(), self._thread.thread_loop)], timeout=0.5)
+
+
+class Transport(stock.Transport):
+    Consumer = Consumer
+
+    def __init__(self, app: AppT, options: KafkaOptions) -> None:
+        super().__init__(app.conf.broker_consumer, app, loop=app.loop)
+        self.options = options

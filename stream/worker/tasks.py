@@ -1,0 +1,145 @@
+"""A stage on one partition, as a pure function of that partition's log.
+
+Which calls a stage gets depends only on the messages and their append times, never on when they are read.
+That is why a replay sends exactly what the first pass sent.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import partial
+
+import msgspec
+
+from laterank.errors import BadMessage
+from laterank.frames import Frame
+from laterank.kafka import Topics
+from laterank.stream.decode_stage import DecodeStage
+from laterank.stream.judge.stage import JudgeStage
+from laterank.stream.match_stage import MatchStage
+from laterank.stream.settings import StageOptions
+from laterank.stream.stage import Output, Recoverable
+from laterank.stream.worker import messages
+from laterank.stream.worker.assembler import Assembler
+from laterank.stream.worker.messages import STAGES, Record, StageName, Stamp
+from laterank.wire import decode_frame
+
+# These two decide where calls fall, so they are part of the format: a replay must cut as the first pass did.
+_CALL_TEXT_BYTES = 8 << 20
+_CALL_SPAN_MS = 500
+
+
+class _Saved(msgspec.Struct):
+    stage: bytes
+    clock_ms: int
+    assembler: Assembler
+
+
+def input_topics(topics: Topics) -> dict[StageName, str]:
+    return {"decode": topics.raw, "match": topics.match, "judge": topics.judge}
+
+
+class Task(ABC):
+    stage: Recoverable
+
+    def __init__(self, name: StageName, partition: int, topics: Topics) -> None:
+        self.name, self.partition, self.topic = name, partition, input_topics(topics)[name]
+        self._topics = topics
+        # The next message to take, and the first that the stage's state does not cover.
+        self.next_offset = self.resume_offset = 0
+        # Lines of text or rows of batches that were given to the stage.
+        self.taken_rows = 0
+        self._clock_ms = 0
+        self._assembler = Assembler()
+
+    @abstractmethod
+    def take(self, record: Record) -> Output | None:
+        """Raises BadMessage after passing the message, and NewerFormat without passing it."""
+
+    def outgoing(self, record: Record, output: Output) -> Iterator[tuple[str, int, bytes]]:
+        """The topic, partition and value of each message to send for what `record` caused."""
+        stamp = Stamp(self.name, self.partition, record.offset)
+        onward = self._topics.match if self.name == "decode" else self._topics.judge
+        for partition, batch in output.forward.items():
+            for value in messages.split_parcel(stamp, messages.encode_batch(batch)):
+                yield onward, partition, value
+        if rows := {name: table for name, table in output.rows.items() if table.num_rows}:
+            # Shifted by stage, so that one busy job's rows do not all go to one sink.
+            partition = (self.partition + STAGES.index(self.name)) % self._topics.partitions
+            for value in messages.split_parcel(stamp, messages.encode_rows(rows)):
+                yield self._topics.results, partition, value
+
+    def snapshot(self) -> list[bytes]:
+        """The state up to `resume_offset`, as fragments."""
+        saved = _Saved(self.stage.snapshot(), self._clock_ms, self._assembler)
+        stamp = Stamp(self.name, self.partition, self.resume_offset)
+        return messages.split_parcel(stamp, msgspec.msgpack.encode(saved))
+
+    def restore(self, offset: int, content: bytes) -> None:
+        saved = msgspec.msgpack.decode(content, type=_Saved)
+        self.stage.restore(saved.stage)
+        self._clock_ms, self._assembler = saved.clock_ms, saved.assembler
+        self.next_offset = self.resume_offset = offset
+
+
+class _FrameTask(Task):
+    stage: DecodeStage
+
+    def __init__(self, partition: int, topics: Topics, options: StageOptions) -> None:
+        super().__init__("decode", partition, topics)
+        self.stage = DecodeStage(partition, topics.partitions, options)
+        self._gathered: list[tuple[int, Frame]] = []
+        self._gathered_bytes = 0
+
+    def take(self, record: Record) -> Output | None:
+        try:
+            frame = None if messages.is_tick(record.value) else decode_frame(record.value)
+        except BadMessage:
+            self.next_offset = record.offset + 1
+            raise
+        self.next_offset = record.offset + 1
+        # A new leader's clock may be behind the last one's.
+        now_ms = max(record.append_ms, self._gathered[-1][0] if self._gathered else self._clock_ms)
+        if frame is not None:
+            self._gathered.append((now_ms, frame))
+            self._gathered_bytes += len(frame.text)
+            if self._gathered_bytes < _CALL_TEXT_BYTES and now_ms - self._gathered[0][0] < _CALL_SPAN_MS:
+                return None
+        output = self.stage.process(self._gathered, now_ms)
+        self.taken_rows += decoded_records(output)
+        self._gathered, self._gathered_bytes = [], 0
+        self._clock_ms, self.resume_offset = now_ms, self.next_offset
+        return output
+
+
+class _BatchTask(Task):
+    stage: MatchStage | JudgeStage
+
+    def __init__(self, name: StageName, partition: int, topics: Topics, options: StageOptions) -> None:
+        super().__init__(name, partition, topics)
+        self.stage = (MatchStage if name == "match" else JudgeStage)(partition, topics.partitions, options)
+
+    def take(self, record: Record) -> Output | None:
+        try:
+            fragment = messages.read_fragment(record.value)
+            stage, sender, _ = fragment.stamp
+            if stage != STAGES[STAGES.index(self.name) - 1] or sender >= self._topics.partitions:
+                raise BadMessage(f"it comes from {stage} partition {sender}, which does not feed this topic")
+            batch = self._assembler.add(fragment, record.offset, partial(messages.decode_batch, sender))
+        except BadMessage:
+            self.next_offset = self.resume_offset = record.offset + 1
+            raise
+        self.next_offset = self.resume_offset = record.offset + 1
+        if batch is None:
+            return None
+        self.taken_rows += sum(table.num_rows for table in batch.tables.values())
+        return self.stage.process(batch)
+
+
+def decoded_records(output: Output) -> int:
+    return sum(output.rows[name].num_rows for name in ("collectives", "calls") if name in output.rows)
+
+
+def new_task(name: StageName, partition: int, topics: Topics, options: StageOptions) -> Task:
+    if name == "decode":
+        return _FrameTask(partition, topics, options)
+    return _BatchTask(name, partition, topics, options)
