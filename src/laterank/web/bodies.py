@@ -1,0 +1,212 @@
+"""The bodies of the JSON API. docs/dashboard.md describes them; what is unknown is null."""
+
+from datetime import datetime
+from typing import Any
+
+from pydantic import BaseModel, field_validator
+
+from laterank.incidents import Evidence, Incident, Verdict
+from laterank.web.scope import Span
+
+# One value for each column of the span. A NaN is written as null.
+Series = list[float | None]
+
+
+class Attempt(BaseModel):
+    job: str
+    attempt: str
+    verdict: Verdict
+    gpus: int
+    nodes: int
+    records: int
+    started_at: datetime | None
+    ended_at: datetime | None
+    updated_at: datetime
+    coverage: float | None
+    gpu_hours_lost: float | None
+    step_us: int | None
+    cluster: str | None
+    labels: dict[str, str]
+    missing: str | None
+
+
+class StoredIncident(Incident):
+    silenced: bool
+
+    @field_validator("evidence", mode="before")
+    @classmethod
+    def _parse(cls, evidence: Any) -> Any:
+        return Evidence.model_validate_json(evidence) if isinstance(evidence, str) else evidence
+
+
+class ListedAttempt(Attempt):
+    # The incident behind the verdict.
+    incident: StoredIncident | None = None
+
+
+class Agent(BaseModel):
+    node: str
+    version: str
+    state: str
+    last_seen: datetime
+    lag_s: float
+    files: int
+    unreadable_files: int
+    lost_bytes: int
+    trouble: str | None
+
+
+class Event(BaseModel):
+    """One message, with every time that it was repeated."""
+
+    kind: str
+    message: str
+    count: int
+    hosts: int
+    host: str | None
+    job: str
+    last_at: datetime | None
+
+
+class FleetTotals(BaseModel):
+    jobs: int
+    jobs_outside_range: int
+    running_jobs: int
+    running_gpus: int
+    gpu_hours_lost: float | None
+    verdicts: dict[str, int]
+    open_incidents: int
+    paging_incidents: int
+    agents: int
+    troubled_agents: int
+
+
+class Fleet(BaseModel):
+    span: Span
+    totals: FleetTotals
+    jobs: list[ListedAttempt]
+    incidents: list[StoredIncident]
+    agents: list[Agent]
+    clusters: list[str]
+
+
+class OpTraffic(BaseModel):
+    op: str
+    calls: int
+    bytes: int
+    wait_share: float | None
+    bytes_per_s: Series
+
+
+class NodeTraffic(BaseModel):
+    node: str
+    host: str
+    calls: int
+    bytes: int
+    wait_share: float | None
+    calls_per_s: dict[str, Series]
+
+
+class Traffic(BaseModel):
+    span: Span
+    processes: int
+    nodes: int
+    # Calls without a timestamp, which are placed at the time when they were read.
+    undated_calls: int
+    # The number of hosts that run each version of NCCL.
+    versions: dict[str, int]
+    ops: list[OpTraffic]
+    top_nodes: list[NodeTraffic]
+
+
+class HeatRow(BaseModel):
+    """One GPU, or a band of neighbours. A band shows its worst score in each column, and its worst GPU."""
+
+    job: str
+    host: str
+    pid: int
+    gpu: str | None
+    first_gpu: int
+    gpu_count: int
+    first_host: str
+    last_host: str
+    mean_score: float | None
+    peak_score: float | None
+    scores: Series
+
+
+class HeatMap(BaseModel):
+    gpus: int
+    rows: list[HeatRow]
+    # Filled where the rows are bands.
+    worst: list[HeatRow]
+
+
+class Timeline(BaseModel):
+    own_share: Series
+    transfer_share: Series
+    wait_share: Series
+    step_us: Series
+    coverage: Series
+
+
+class Bandwidth(BaseModel):
+    op: str
+    bytes: int
+    nranks: int
+    nnodes: int
+    comms: int
+    median_gbs: float
+    slowest_gbs: float
+    slowest_comm: str
+    baseline_gbs: float | None
+
+
+class Flow(BaseModel):
+    sender: int
+    receiver: int
+    bytes: int
+    busbw_gbs: float | None
+
+
+class Matrix(BaseModel):
+    # `unit` is gpu, host or hosts: what each of the names stands for. Flows index the names.
+    unit: str
+    names: list[str]
+    flows: list[Flow]
+
+
+class Job(BaseModel):
+    span: Span
+    attempt: ListedAttempt
+    attempts: list[Attempt]
+    incidents: list[StoredIncident]
+    heat_map: HeatMap
+    timeline: Timeline
+    bandwidth: list[Bandwidth]
+    matrix: Matrix
+    events: list[Event]
+
+
+class Reading(BaseModel):
+    device: str
+    metric: str
+    value: float | None
+    text: str | None
+    # From the first sample in the range to the last.
+    change: float | None
+    ts: datetime
+
+
+class Host(BaseModel):
+    span: Span
+    host: str
+    node: str
+    cluster: str | None
+    labels: dict[str, str]
+    gpus: list[HeatRow]
+    jobs: list[Attempt]
+    incidents: list[StoredIncident]
+    health: list[Reading]
+    agents: list[Agent]
+    events: list[Event]

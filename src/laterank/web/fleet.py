@@ -1,0 +1,66 @@
+"""The fleet page's data: jobs by time lost, open incidents and the agents' health."""
+
+from laterank.web import listings
+from laterank.web.bodies import Fleet, FleetTotals
+from laterank.web.reader import LAST_ACTIVE, Reader
+from laterank.web.scope import AT_PLACE, JOB_MATCHES, SINCE, UNTIL, FleetQuery
+
+MAX_JOBS = 200
+# Without a range in the request, this many of the latest jobs are listed however old they are.
+_LATEST_JOBS = 25
+# A job matches a label such as a rack if any of its hosts does.
+_FILTERED = f"""{JOB_MATCHES} AND (({AT_PLACE}) OR job IN (
+    SELECT job FROM members WHERE ({{cluster:String}} != '' OR {{label_key:String}} != '') AND {AT_PLACE}))"""
+_ACTIVITY = f"""SELECT coalesce(started_at, updated_at) AS began, {LAST_ACTIVE} AS ended
+    FROM jobs WHERE {_FILTERED}"""
+_JOBS = f"""
+    SELECT *, ({LAST_ACTIVE} >= {SINCE} AND coalesce(started_at, updated_at) <= {UNTIL})
+        OR row_number() OVER (ORDER BY {LAST_ACTIVE} DESC, job, attempt) <= {{latest:UInt32}} AS listed
+    FROM jobs WHERE {_FILTERED}"""
+_JOB_TOTALS = f"""
+    SELECT countIf(listed) AS jobs, countIf(NOT listed) AS jobs_outside_range,
+        countIf(listed AND ended_at IS NULL) AS running_jobs,
+        sumIf(gpus, listed AND ended_at IS NULL) AS running_gpus,
+        sumIf(lost, listed) AS gpu_hours_lost, sumMapIf(map(toString(verdict), 1), listed) AS verdicts
+    FROM (SELECT listed, ended_at, gpus, verdict, gpu_hours_lost AS lost FROM ({_JOBS}))"""
+_OPEN = f"resolved_at IS NULL AND job IN (SELECT job FROM jobs WHERE {_FILTERED})"
+_OTHER_TOTALS = f"""
+    SELECT * FROM (
+        SELECT count() AS open_incidents, countIf(pages AND NOT silenced) AS paging_incidents
+        FROM incidents WHERE {_OPEN}
+    ) AS i CROSS JOIN (
+        SELECT count() AS agents, count({listings.AGENT_TROUBLE}) AS troubled_agents
+        FROM agents WHERE {AT_PLACE}
+    ) AS a"""
+
+
+def fleet(reader: Reader, query: FleetQuery) -> Fleet:
+    span = reader.span(query, _ACTIVITY, query.filters())
+    parameters = query.filters() | span.parameters()
+    parameters |= {"latest": 0 if query.has_range else _LATEST_JOBS, "now_s": int(reader.now().timestamp())}
+    attempts = reader.rows(
+        f"""SELECT {listings.ATTEMPT_COLUMNS} FROM ({_JOBS}) WHERE listed
+        ORDER BY ifNull(gpu_hours_lost, 0) DESC, {LAST_ACTIVE} DESC, job, attempt LIMIT {MAX_JOBS}""",
+        parameters,
+    )
+    behind_verdicts = listings.incidents(
+        reader,
+        f"""WHERE job IN {{jobs:Array(String)}}
+        ORDER BY {listings.GRAVEST_FIRST} LIMIT 1 BY job, attempt, verdict""",
+        {"jobs": [attempt["job"] for attempt in attempts]},
+    )
+    clusters = reader.rows("SELECT DISTINCT cluster FROM jobs WHERE cluster != '' ORDER BY cluster LIMIT 100")
+    return Fleet(
+        span=span,
+        totals=FleetTotals(
+            **reader.rows(_JOB_TOTALS, parameters)[0], **reader.rows(_OTHER_TOTALS, parameters)[0]
+        ),
+        jobs=[listings.with_incident(attempt, behind_verdicts) for attempt in attempts],
+        incidents=listings.incidents(
+            reader,
+            f"WHERE {_OPEN} ORDER BY NOT pages, silenced, {listings.GRAVEST_FIRST} LIMIT 100",
+            parameters,
+        ),
+        agents=listings.agents(reader, AT_PLACE, parameters),
+        clusters=[row["cluster"] for row in clusters],
+    )

@@ -1,0 +1,81 @@
+"""The GPU-by-time heat map of the score, folded into bands where GPUs outnumber pixels."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from laterank.web.bodies import HeatMap, HeatRow
+from laterank.web.reader import Reader, grid
+from laterank.web.scope import COLUMNS, Span, column_of, in_span
+
+MAX_ROWS = 64
+_WORST = 6
+
+
+def natural(name: str) -> list[tuple[str, int]]:
+    """A sort key that puts node2 before node10."""
+    return [(text, int(digits or -1)) for text, digits in re.findall(r"([^0-9]*)([0-9]{0,18})", name)]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """GPUs in the order of their hosts, each with a row of mean scores; NaN where there is none."""
+
+    gpus: list[dict[str, Any]]
+    cells: NDArray[np.float64]
+
+    def row(self, first: int, count: int = 1) -> HeatRow:
+        band = self.gpus[first : first + count]
+        worst = max(band, key=_badness)
+        return HeatRow(
+            **worst,
+            first_gpu=first,
+            gpu_count=len(band),
+            first_host=band[0]["host"],
+            last_host=band[-1]["host"],
+            # A mean would dilute one slow GPU among its healthy neighbours.
+            scores=np.fmax.reduce(self.cells[first : first + count]).round(4).tolist(),
+        )
+
+
+def _badness(gpu: Mapping[str, Any]) -> float:
+    return -1.0 if gpu["mean_score"] is None else float(gpu["mean_score"])
+
+
+def read_scores(reader: Reader, condition: str, parameters: Mapping[str, Any], span: Span) -> Scores:
+    table = reader.query(
+        f"""SELECT job, host, pid, slot, max(gpu) AS bus_id,
+            avg(score) AS mean_score, max(score) AS peak_score,
+            avgResampleIf(0, {COLUMNS}, 1)(assumeNotNull(score), {column_of("window_start")},
+                score IS NOT NULL) AS cells
+        FROM scores WHERE {condition} AND {in_span("window_start")} GROUP BY job, host, pid, slot""",
+        {**parameters, **span.parameters()},
+    )
+    gpus = table.drop_columns("cells").rename_columns({"bus_id": "gpu"}).to_pylist()
+    hosts = {host: natural(host) for host in {gpu["host"] for gpu in gpus}}
+    keys = [
+        (gpu["job"], hosts[gpu["host"]], gpu["host"], gpu["gpu"] or "", gpu["pid"], gpu["slot"])
+        for gpu in gpus
+    ]
+    order = sorted(range(len(gpus)), key=keys.__getitem__)
+    return Scores([gpus[index] for index in order], grid(table, "cells", span)[order])
+
+
+def heat_map(scores: Scores, first: int, count: int | None) -> HeatMap:
+    total = len(scores.gpus)
+    first = first if first < total else 0
+    end = total if count is None else min(total, first + count)
+    # A power of two keeps a host's GPUs in one band.
+    size = 1
+    while size * MAX_ROWS < end - first:
+        size *= 2
+    worst = sorted(range(first, end), key=lambda index: -_badness(scores.gpus[index]))[:_WORST]
+    return HeatMap(
+        gpus=total,
+        rows=[scores.row(start, min(size, end - start)) for start in range(first, end, size)],
+        worst=[scores.row(index) for index in worst] if size > 1 else [],
+    )

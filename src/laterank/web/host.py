@@ -1,0 +1,63 @@
+"""The host page's data: its GPUs, its health and its record."""
+
+from laterank.web import listings
+from laterank.web.bodies import Attempt, Host, Reading
+from laterank.web.heat import MAX_ROWS, read_scores
+from laterank.web.reader import LAST_ACTIVE, NotFound, Reader
+from laterank.web.scope import HostQuery, in_span
+
+# In a container the host in the data is not the node to drain. Either name finds the page.
+_HERE = "(host = {host:String} OR node = {host:String})"
+_PLACE = f"""
+    SELECT node, cluster, labels FROM (
+        SELECT 1 AS choice, node, cluster, labels FROM members WHERE {_HERE} LIMIT 1
+        UNION ALL SELECT 2, node, cluster, labels FROM agents WHERE node = {{host:String}} LIMIT 1
+        UNION ALL SELECT 3, node, cluster, labels FROM events WHERE {_HERE} LIMIT 1
+    ) ORDER BY choice LIMIT 1"""
+_PLACE_IN_CALLS = f"SELECT node, cluster, labels FROM calls WHERE {_HERE} LIMIT 1"
+_ATTEMPTS = f"(job, attempt) IN (SELECT job, attempt FROM members WHERE {_HERE})"
+_ACTIVITY = f"SELECT started_at AS began, {LAST_ACTIVE} AS ended FROM jobs WHERE {_ATTEMPTS}"
+_SAMPLED = "SELECT ts AS began, ts AS ended FROM node_health WHERE node = {node:String}"
+_HEALTH = f"""
+    SELECT device, metric, argMax(value, ts) AS latest, argMax(text, ts) AS latest_text,
+        if(count() > 1, latest - argMin(value, ts), NULL) AS change, max(ts) AS latest_ts
+    FROM node_health WHERE node = {{node:String}} AND {in_span("ts")}
+    GROUP BY device, metric ORDER BY device, metric LIMIT 2000"""
+_SUSPECTED = f"""{_HERE}
+    OR arrayExists(suspect -> suspect.host = {{host:String}} OR suspect.node = {{host:String}}, suspects)"""
+
+
+def host(reader: Reader, query: HostQuery) -> Host:
+    named = {"host": query.host}
+    places = reader.rows(_PLACE, named) or reader.rows(_PLACE_IN_CALLS, named)
+    if not places:
+        raise NotFound(f"There is no host {query.host!r} in this store. Names are cut at the first dot.")
+    node = places[0]["node"] or query.host
+    attempts = reader.rows(
+        f"SELECT {listings.ATTEMPT_COLUMNS} FROM jobs WHERE {_ATTEMPTS} ORDER BY {LAST_ACTIVE} DESC LIMIT 50",
+        named,
+    )
+    parameters = {**named, "node": node, "jobs": [attempt["job"] for attempt in attempts]}
+    span = reader.span(query, _ACTIVITY if attempts else _SAMPLED, parameters)
+    scores = read_scores(reader, f"job IN {{jobs:Array(String)}} AND {_HERE}", parameters, span)
+    # Health is sampled between jobs too, so it has a range of its own.
+    health = reader.rows(_HEALTH, parameters | reader.span(query, _SAMPLED, parameters).parameters())
+    worst = sorted(range(len(scores.gpus)), key=lambda index: -(scores.gpus[index]["peak_score"] or 0))
+    return Host(
+        span=span,
+        host=query.host,
+        node=node,
+        cluster=places[0]["cluster"],
+        labels=places[0]["labels"],
+        gpus=[scores.row(index) for index in sorted(worst[:MAX_ROWS])],
+        jobs=[Attempt(**attempt) for attempt in attempts],
+        incidents=listings.incidents(
+            reader, f"WHERE {_SUSPECTED} ORDER BY resolved_at IS NOT NULL, opened_at DESC LIMIT 100", named
+        ),
+        health=[
+            Reading(**row, value=row["latest"], text=row["latest_text"], ts=row["latest_ts"])
+            for row in health
+        ],
+        agents=listings.agents(reader, "node = {node:String}", parameters),
+        events=listings.events(reader, _HERE, named),
+    )

@@ -1,0 +1,57 @@
+"""Incidents, agents and events, which several pages list under conditions of their own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from laterank.incidents import VERDICTS
+from laterank.web.bodies import Agent, Attempt, Event, ListedAttempt, StoredIncident
+from laterank.web.reader import Reader
+
+ATTEMPT_COLUMNS = ", ".join(Attempt.model_fields)
+_INCIDENT_COLUMNS = ", ".join(StoredIncident.model_fields)
+# SQL that orders incidents: the gravest first, then open before resolved, then by their cost.
+GRAVEST_FIRST = (
+    f"indexOf({list(VERDICTS)}, verdict), resolved_at IS NOT NULL, gpu_hours_lost DESC, opened_at DESC"
+)
+_MAX_LAG_S = 60
+_MAX_QUIET_S = 120
+# SQL for what is wrong with a row of `agents`. Nothing marks it silent while the workers are down too.
+AGENT_TROUBLE = f"""multiIf(
+    state = 'silent' OR (state = 'running' AND toUnixTimestamp(last_seen) < {{now_s:Int64}} - {_MAX_QUIET_S}),
+    'silent', lost_bytes > 0, 'lost data', unreadable_files > 0, 'unreadable files',
+    state = 'running' AND lag_s > {_MAX_LAG_S}, 'behind', NULL)"""
+
+
+def incidents(reader: Reader, clauses: str, parameters: Mapping[str, Any]) -> list[StoredIncident]:
+    rows = reader.rows(f"SELECT {_INCIDENT_COLUMNS} FROM incidents {clauses}", parameters)
+    return [StoredIncident(**row) for row in rows]
+
+
+def with_incident(attempt: Mapping[str, Any], gravest_first: Sequence[StoredIncident]) -> ListedAttempt:
+    key = (attempt["job"], attempt["attempt"], attempt["verdict"])
+    behind = (found for found in gravest_first if (found.job, found.attempt, found.verdict) == key)
+    return ListedAttempt(**attempt, incident=next(behind, None))
+
+
+def agents(reader: Reader, condition: str, parameters: Mapping[str, Any]) -> list[Agent]:
+    rows = reader.rows(
+        f"""SELECT node, version, state, last_seen, lag_s, files, unreadable_files, lost_bytes,
+            {AGENT_TROUBLE} AS trouble
+        FROM agents WHERE {condition} ORDER BY trouble IS NULL, lag_s DESC, node LIMIT 100""",
+        {**parameters, "now_s": int(reader.now().timestamp())},
+    )
+    return [Agent(**row) for row in rows]
+
+
+def events(reader: Reader, condition: str, parameters: Mapping[str, Any]) -> list[Event]:
+    """Events of any time: most lines carry none, and one from the start of a job explains all of it."""
+    rows = reader.rows(
+        f"""SELECT kind, text AS message, count, hosts, first_host AS host, last_job AS job, last_at FROM (
+            SELECT kind, leftUTF8(message, 400) AS text, count() AS count, uniqExact(host) AS hosts,
+                min(host) AS first_host, argMax(job, read_at) AS last_job, max(ts) AS last_at
+            FROM events WHERE {condition} GROUP BY kind, text
+            ORDER BY kind != 'timeout', kind IN ('version', 'transport'), last_at DESC, count DESC, text
+            LIMIT 25 BY kind LIMIT 100)""",
+        parameters,
+    )
+    return [Event(**row) for row in rows]

@@ -1,0 +1,78 @@
+"""The pages' way into the store: fixed SQL, bound parameters and a time limit."""
+
+from collections.abc import Callable, Generator, Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from laterank.baselines.catalog import load_runs
+from laterank.baselines.reference import Reference
+from laterank.errors import BadInput
+from laterank.sinks.store import Parameters, Store
+from laterank.web.scope import COLUMNS, RangeQuery, Span, cut, in_span, microseconds
+
+# SQL for the last time at which a row of `jobs` showed life.
+LAST_ACTIVE = "coalesce(ended_at, updated_at)"
+_WINDOW_LENGTH = f"""
+    SELECT dateDiff('microsecond', window_start, window_end) AS window_us FROM job_windows
+    WHERE ({{job:String}} = '' OR job = {{job:String}}) AND {in_span("window_start")} LIMIT 1"""
+_CALLS_WINDOW_US = 1_000_000
+
+
+class NotFound(BadInput):
+    """The store has no such job or host."""
+
+
+class Reader(Store):
+    """A store on which every read has the time limit, also one that `diagnose` or the baselines make."""
+
+    def __init__(self, store: Store, timeout_s: float, now: Callable[[], datetime] | None = None) -> None:
+        super().__init__(store._backend)
+        self.now = now or (lambda: datetime.now(UTC))
+        self._limit = {"max_execution_time": str(timeout_s)}
+        self._reference = (0, Reference([]))
+
+    def output(
+        self,
+        sql: str,
+        output_format: str,
+        parameters: Parameters = None,
+        settings: Mapping[str, str] | None = None,
+        *,
+        streaming: bool = True,
+    ) -> Generator[bytes, None, None]:
+        limited = {**(settings or {}), **self._limit}
+        return super().output(sql, output_format, parameters, limited, streaming=streaming)
+
+    def reference(self) -> Reference:
+        """The baselines, which are read again only when their runs have changed."""
+        digest = self.rows("SELECT groupBitXor(cityHash64(run_id)) AS digest FROM baseline_runs")[0]["digest"]
+        if digest != self._reference[0]:
+            self._reference = (digest, Reference(load_runs(self)))
+        return self._reference[1]
+
+    def span(
+        self, query: RangeQuery, activity: str, parameters: Mapping[str, Any], default: str = "1h"
+    ) -> Span:
+        """Places the range. `activity` is SQL whose rows say, as `began` and `ended`, when there is data."""
+        # One clock set to next year must not drag the range away from everybody else's data.
+        extent = self.rows(
+            f"""SELECT minOrNull(began) AS first, coalesce(maxOrNullIf(ended, toUnixTimestamp64Micro(ended)
+                <= {{horizon_us:Int64}}), maxOrNull(ended)) AS newest FROM ({activity})""",
+            {**parameters, "horizon_us": microseconds(self.now() + timedelta(days=1))},
+        )[0]
+        newest = extent["newest"]
+        end = newest or self.now()
+        since, until = query.bounds(extent["first"] or end - timedelta(hours=1), end, default)
+        bounds = {"since_us": microseconds(since), "until_us": microseconds(until)}
+        windows = self.rows(_WINDOW_LENGTH, {"job": parameters.get("job", ""), **bounds})
+        return cut(since, until, windows[0]["window_us"] if windows else _CALLS_WINDOW_US, newest)
+
+
+def grid(table: pa.Table, name: str, span: Span) -> NDArray[np.float64]:
+    """A column of `-Resample` arrays, as one row of the span's columns for each row of the table."""
+    values = table[name].combine_chunks().flatten().to_numpy(zero_copy_only=False)
+    return np.asarray(values, dtype=np.float64).reshape(-1, COLUMNS)[:, : span.columns]

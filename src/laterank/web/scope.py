@@ -1,0 +1,151 @@
+"""What a request asks for: its filters, and a time range cut into columns."""
+
+import re
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
+
+# Every time series has at most this many points, whatever its range.
+COLUMNS = 120
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+_UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+# SQL for the parameters of a Span.
+SINCE = "fromUnixTimestamp64Micro({since_us:Int64}, 'UTC')"
+UNTIL = "fromUnixTimestamp64Micro({until_us:Int64}, 'UTC')"
+
+
+def in_span(time: str) -> str:
+    return f"{time} >= {SINCE} AND {time} < {UNTIL}"
+
+
+def column_of(time: str) -> str:
+    return f"intDiv(toUnixTimestamp64Micro({time}) - {{since_us:Int64}}, {{step_us:Int64}})"
+
+
+def microseconds(time: datetime) -> int:
+    return (time - _EPOCH) // _MICROSECOND
+
+
+def _in_utc(time: datetime) -> datetime:
+    if not 1970 <= time.year < 2200:
+        raise ValueError("it must lie between 1970 and 2200")
+    return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+Name = Annotated[str, Field(max_length=1024)]
+Time = Annotated[datetime, AfterValidator(_in_utc)]
+
+
+class Span(BaseModel):
+    """Column i of a series covers `step_s` seconds from `since + i * step_s`."""
+
+    since: datetime
+    until: datetime
+    step_s: float
+    columns: int
+    # The time of the latest data, which is None in an empty store.
+    newest: datetime | None
+
+    def parameters(self) -> dict[str, Any]:
+        since_us, until_us = microseconds(self.since), microseconds(self.until)
+        return {"since_us": since_us, "until_us": until_us, "step_us": round(self.step_s * 1e6)}
+
+
+class Query(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class RangeQuery(Query):
+    since: Time | None = None
+    until: Time | None = None
+    last: str | None = None
+
+    @field_validator("last")
+    @classmethod
+    def _check_duration(cls, last: str) -> str:
+        if last != "all" and not re.fullmatch(r"[1-9][0-9]{0,3}[smhd]", last):
+            raise ValueError("it takes a duration such as 90s, 15m, 6h or 7d, or `all`")
+        return last
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.since and self.last:
+            raise ValueError("give `since` or `last`, not both")
+        if self.since and self.until and self.since >= self.until:
+            raise ValueError("`since` must be before `until`")
+        return self
+
+    @property
+    def has_range(self) -> bool:
+        return any((self.since, self.until, self.last))
+
+    def bounds(self, first: datetime, newest: datetime, default: str) -> tuple[datetime, datetime]:
+        """Counts back from the newest data, not from now, so that old logs show up too."""
+        until = self.until or newest
+        last = self.last or default
+        reach = first if last == "all" else until - timedelta(seconds=int(last[:-1]) * _UNIT_S[last[-1]])
+        since = self.since or max(first, reach)
+        return (since, until) if since < until else (min(since, until), min(since, until) + _MICROSECOND)
+
+
+def cut(since: datetime, until: datetime, window_us: int, newest: datetime | None) -> Span:
+    """Columns of whole windows, aligned to the epoch so that they stay put from refresh to refresh."""
+    since_us, until_us = microseconds(since), microseconds(until)
+    # One column is kept spare for the alignment.
+    step_us = max(1, -(-(until_us - since_us) // ((COLUMNS - 1) * window_us))) * window_us
+    since_us -= since_us % step_us
+    columns = -(-(until_us - since_us) // step_us)
+    return Span(
+        since=_EPOCH + since_us * _MICROSECOND,
+        until=until,
+        step_s=step_us / 1e6,
+        columns=columns,
+        newest=newest,
+    )
+
+
+# SQL for the filters of a FleetQuery. An empty one is folded away before anything is read.
+AT_PLACE = """({cluster:String} = '' OR cluster = {cluster:String})
+    AND ({label_key:String} = '' OR labels[{label_key:String}] = {label_value:String})"""
+JOB_MATCHES = "({search:String} = '' OR positionCaseInsensitiveUTF8(job, {search:String}) > 0)"
+
+
+class FleetQuery(RangeQuery):
+    search: Name = ""
+    cluster: Name = ""
+    label: Name = ""
+
+    @field_validator("label")
+    @classmethod
+    def _check_pair(cls, label: str) -> str:
+        if label.find("=") < 1:
+            raise ValueError("it takes KEY=VALUE, such as rack=r12")
+        return label
+
+    def filters(self) -> dict[str, Any]:
+        key, _, value = self.label.partition("=")
+        return {"search": self.search, "cluster": self.cluster, "label_key": key, "label_value": value}
+
+
+class TrafficQuery(FleetQuery):
+    job: Name = ""
+    host: Name = ""
+
+
+class DiagnosisQuery(Query):
+    job: Name
+
+
+class JobQuery(RangeQuery):
+    job: Name
+    attempt: Name = ""
+    # The part of the job's GPUs that the heat map shows, in the order of their hosts.
+    first_gpu: int = Field(0, ge=0)
+    gpu_count: int | None = Field(None, ge=1)
+
+
+class HostQuery(RangeQuery):
+    host: Name

@@ -1,0 +1,74 @@
+// The fleet page.
+import { card, el, empty, figures, hero } from "./dom.js";
+import * as format from "./format.js";
+import { VERDICTS, agentCard, badge, incidentTable, jobTable } from "./listings.js";
+import { RANGE, changed, chosen, pick } from "./location.js";
+import { trafficCards } from "./traffic.js";
+
+const FILTERS = ["search", "cluster", "label"];
+
+function headline({ totals, incidents }) {
+  const withTone = (tone) => Object.entries(totals.verdicts).reduce((sum, [verdict, jobs]) => sum + (VERDICTS[verdict].tone === tone ? jobs : 0), 0);
+  const held = new Set(incidents.filter((incident) => VERDICTS[incident.verdict].tone === "bad").map(({ job }) => job)).size;
+  if (held) return ["bad", `${format.count(held, "job")} ${held === 1 ? "is" : "are"} being held up`];
+  const slowed = withTone("bad");
+  if (slowed) return ["warn", `${format.whole(slowed)} of ${format.count(totals.jobs, "job")} lost time to a fault`];
+  if (withTone("neutral") === totals.jobs) return ["neutral", "Too little data for a verdict"];
+  return ["good", withTone("warn") ? "No GPU or link is holding up a job" : "No job is being held up"];
+}
+
+function summary(fleet) {
+  const { totals } = fleet;
+  const [tone, title] = headline(fleet);
+  const top = Object.entries(VERDICTS)
+    .filter(([verdict]) => totals.verdicts[verdict])
+    .map(([verdict, { name, tone }]) => badge(tone, `${name} · ${format.whole(totals.verdicts[verdict])}`));
+  const numbers = figures([
+    ["GPU-hours lost", format.hours(totals.gpu_hours_lost)],
+    ["Open incidents", format.whole(totals.open_incidents)],
+    ["Running jobs", format.whole(totals.running_jobs)],
+    ["Running GPUs", format.whole(totals.running_gpus)],
+    ["Healthy agents", totals.agents ? `${format.whole(totals.agents - totals.troubled_agents)} of ${format.whole(totals.agents)}` : null],
+  ]);
+  return hero({ tone, top, title }, numbers);
+}
+
+function noJobs({ totals }) {
+  if (totals.jobs_outside_range || FILTERS.some(chosen)) {
+    return card({ title: "Jobs" }, empty("No job matches this range and these filters. ", el("a", { href: "./" }, "Clear them")));
+  }
+  const step = (text, command) => [el("h3", null, text), el("pre", null, command)];
+  return hero(
+    { tone: "neutral", title: "No jobs yet", lead: "This page fills in by itself when data reaches this store." },
+    step("Score a folder of NCCL logs", "laterank run LOGS/"),
+    step("Or try a simulated job with a slow GPU", "laterank demo"),
+    step("Print the NCCL settings that a job needs", "laterank env"),
+    step("Find out why there is no data", "laterank doctor"),
+  );
+}
+
+function jobsCard({ jobs, totals }) {
+  const cut = totals.jobs > jobs.length && `The worst ${jobs.length} of ${format.whole(totals.jobs)}. `;
+  const all = el("a", { href: changed({ last: "all", since: "", until: "" }) }, "Show all");
+  const older = totals.jobs_outside_range > 0 && [`${format.count(totals.jobs_outside_range, "job")} outside this range. `, all];
+  return card({ title: "Jobs by time lost", note: (cut || older) && [cut, older] }, jobTable(jobs));
+}
+
+export default {
+  crumb: () => "",
+  sources: () => ({ fleet: pick([...RANGE, ...FILTERS]), traffic: pick([...RANGE, ...FILTERS]) }),
+  render({ fleet, traffic }) {
+    const { totals } = fleet;
+    const agentNote = totals.agents > fleet.agents.length && `The worst ${fleet.agents.length} of ${format.whole(totals.agents)}`;
+    const agents = agentCard(fleet.agents, agentNote);
+    if (!totals.jobs) return [noJobs(fleet), totals.agents > 0 && agents];
+    return [
+      summary(fleet),
+      fleet.incidents.length > 0 && card({ title: "Open incidents" }, incidentTable(fleet.incidents)),
+      jobsCard(fleet),
+      totals.troubled_agents > 0 && agents,
+      trafficCards(traffic),
+      totals.troubled_agents === 0 && agents,
+    ];
+  },
+};

@@ -1,0 +1,36 @@
+// Numbers and times as people read them. Each gives null for what is unknown.
+
+const known = (format) => (value) => (value == null ? null : format(value));
+const digits = (value) => value.toLocaleString("en-US", { maximumSignificantDigits: 3 });
+
+function scaled(value, units) {
+  let power = 0;
+  while (Math.abs(value) >= 999.5 && power < units.length - 1) [value, power] = [value / 1000, power + 1];
+  return digits(value) + units[power];
+}
+
+export const whole = known((value) => value.toLocaleString("en-US", { maximumFractionDigits: 2 }));
+export const compact = known((value) => scaled(value, ["", "k", "M", "G", "T"]));
+export const bytes = known((value) => scaled(value, [" B", " kB", " MB", " GB", " TB", " PB", " EB"]));
+export const rate = known((value) => `${bytes(value)}/s`);
+export const gbs = known((value) => `${digits(value)} GB/s`);
+export const percent = known((share) => `${Number((100 * share).toFixed(share < 0.0995 ? 1 : 0))}%`);
+export const hours = known((value) => (value > 0 && value < 0.01 ? "<0.01" : value < 10 ? value.toFixed(2) : whole(Math.round(value))));
+export const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const micros = known((value) => (value < 1e6 ? `${digits(value / 1000)} ms` : `${digits(value / 1e6)} s`));
+
+export const duration = known((seconds) => {
+  if (seconds < 120) return `${Math.round(seconds)} s`;
+  if (seconds < 7200) return `${Math.round(seconds / 60)} min`;
+  return seconds < 172800 ? `${Math.round(seconds / 3600)} h` : `${whole(Math.round(seconds / 86400))} days`;
+});
+
+export const secondsBetween = (from, to) => (new Date(to) - new Date(from)) / 1000;
+export const ago = known((time) => `${duration(Math.max(0, secondsBetween(time, Date.now())))} ago`);
+// Times are UTC everywhere, as in the views and the logs.
+export const stamp = known((time) => new Date(time).toISOString().slice(0, 19).replace("T", " "));
+export const gpuName = ({ gpu, pid }) => (gpu ? `GPU ${gpu.replace(/^0000:/, "")}` : pid == null ? null : `pid ${pid}`);
+export const period = ({ since, until }) => {
+  const [from, to] = [stamp(since), stamp(until)];
+  return `${from} to ${from.slice(0, 10) === to.slice(0, 10) ? to.slice(11) : to} UTC`;
+};

@@ -1,0 +1,68 @@
+// The host page.
+import { heat, scoreScale } from "./charts.js";
+import { card, code, el, empty, figures, hero, muted, table } from "./dom.js";
+import * as format from "./format.js";
+import { agentCard, badge, blames, eventCard, incidentTable, jobTable } from "./listings.js";
+import { RANGE, chosen, pick, withQuery } from "./location.js";
+
+function summary(host) {
+  const faults = host.incidents.filter(blames);
+  const open = faults.find((incident) => !incident.resolved_at);
+  const latest = open ?? faults[0];
+  const [tone, state] = open ? ["bad", "Suspect now"] : latest ? ["warn", "Suspect before"] : ["good", "Never a suspect"];
+  const place = [host.node !== host.host && `node ${host.node}`, host.cluster, ...Object.entries(host.labels).map((pair) => pair.join("="))];
+  const own = latest?.host === host.host ? latest : null;
+  const peaks = host.gpus.map((gpu) => gpu.peak_score).filter((score) => score != null);
+  const numbers = figures([
+    ["Suspect GPU", own?.gpu],
+    ["Its pid", own?.pid],
+    ["Highest score in range", peaks.length ? format.percent(Math.max(...peaks)) : null],
+    ["Incidents", format.whole(faults.length)],
+    ["GPU-hours they cost", faults.length ? format.hours(faults.reduce((sum, incident) => sum + (incident.gpu_hours_lost ?? 0), 0)) : null],
+  ]);
+  return hero({ tone, top: [badge(tone, state), place.filter(Boolean).join(" · ")], title: host.host, lead: latest?.summary }, numbers);
+}
+
+function gpuCard({ span, gpus }) {
+  const heading = { title: "GPUs", note: "Each GPU's score in the jobs that it ran." };
+  if (!gpus.length) return card(heading, empty("No scores in this range. They need Inspector records, which ", code("laterank env"), " turns on."));
+  const name = (row) => `${format.gpuName(row)} · ${row.job}`;
+  const onRow = ({ job }) => location.assign(withQuery("job", { job, ...pick(RANGE) }));
+  return card({ ...heading, aside: scoreScale() }, heat("Score by GPU and time", span, gpus, { name, onRow, rowHeight: 20 }));
+}
+
+/** One table for each kind of device: a row for a metric and a column for a device, so the odd one shows. */
+function healthCard({ health }) {
+  if (!health.length) {
+    return card({ title: "Health" }, empty("No samples in this range. ", code("laterank tail"), " reads InfiniBand ports and GPUs where the node has them."));
+  }
+  const devices = [...Map.groupBy(health, ({ device }) => device)].map(([name, readings]) => ({ name, readings: new Map(readings.map((reading) => [reading.metric, reading])) }));
+  const kinds = [];
+  for (const device of devices) {
+    const kind = kinds.find(([first]) => [...device.readings.keys()].some((metric) => first.readings.has(metric)));
+    if (kind) kind.push(device);
+    else kinds.push([device]);
+  }
+  const cell = (reading) => reading && [reading.text ?? format.whole(reading.value), reading.change ? muted(` (${reading.change > 0 ? "+" : ""}${format.compact(reading.change)})`) : null];
+  const kindTable = (kind) =>
+    table(
+      [["Metric", (metric) => metric.replaceAll("_", " ")], ...kind.map(({ name, readings }) => [name, (metric) => cell(readings.get(metric)), "number"])],
+      [...new Set(kind.flatMap(({ readings }) => [...readings.keys()]))],
+    );
+  const sampled = format.stamp(Math.max(...health.map(({ ts }) => new Date(ts))));
+  return card({ title: "Health", note: `As of ${sampled} UTC, with the change over the range in brackets.` }, el("div.stack", null, kinds.map(kindTable)));
+}
+
+export default {
+  crumb: () => chosen("host"),
+  sources: () => ({ host: pick([...RANGE, "host"]) }),
+  render: ({ host }) => [
+    summary(host),
+    gpuCard(host),
+    card({ title: "Incidents" }, host.incidents.length ? incidentTable(host.incidents) : empty("No incident has named this host.")),
+    healthCard(host),
+    host.jobs.length > 0 && card({ title: "Jobs on this host" }, jobTable(host.jobs)),
+    eventCard(host.events, { showJob: true }),
+    host.agents.length > 0 && agentCard(host.agents),
+  ],
+};

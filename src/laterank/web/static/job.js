@@ -1,0 +1,166 @@
+// The job page: the verdict first, then the evidence.
+import { bars, colour, heat, lines, matrix, scale, scoreScale } from "./charts.js";
+import { card, code, el, empty, figures, hero, meter, select } from "./dom.js";
+import * as format from "./format.js";
+import { VERDICTS, blames, eventCard, incidentState, incidentTable, verdictBadge } from "./listings.js";
+import { RANGE, changed, choose, chosen, hostLink, hostUrl, pick } from "./location.js";
+import { trafficCards } from "./traffic.js";
+
+function headline({ verdict, incident }) {
+  const past = incident?.resolved_at != null;
+  const host = blames(incident) && hostLink(incident.host);
+  const gpu = host && format.gpuName(incident);
+  const others = host && incident.suspects.length > 1 && ` and ${format.whole(incident.suspects.length - 1)} more`;
+  return {
+    stalled: ["Collectives ", past ? "stopped" : "have stopped", host && [", waiting for ", host]],
+    fabric: `Transfers between hosts ${past ? "were" : "are"} slow throughout`,
+    slow_link: [host ? ["Transfers through ", host] : "Some transfers", past ? " were slow" : " are slow"],
+    late_rank: [host || "A GPU", gpu && ` ${gpu}`, others, past ? " kept" : others ? " are keeping" : " is keeping", " the job waiting"],
+    imbalance: "The workload is uneven, and no GPU is at fault",
+    healthy: "Every GPU keeps pace",
+    insufficient_data: "Too little data for a verdict",
+  }[verdict];
+}
+
+function attemptChooser({ attempt, attempts }) {
+  if (attempts.length < 2) return null;
+  const name = (other) => [format.stamp(other.started_at), format.count(other.gpus, "GPU"), VERDICTS[other.verdict].name].filter(Boolean).join(" · ");
+  const choices = attempts.map((other) => [other.attempt, `Attempt of ${name(other)}`]).sort((a, b) => b[1].localeCompare(a[1]));
+  return select("Attempt", choices, attempt.attempt, (choice) => choose({ attempt: choice, first_gpu: "", gpu_count: "" }));
+}
+
+function verdictCard(job) {
+  const { attempt } = job;
+  const { incident } = attempt;
+  const state = incident ? `Began ${format.stamp(incident.onset_at)} UTC · ${incidentState(incident)}` : attempt.ended_at ? `Ended ${format.ago(attempt.ended_at)}` : "Running";
+  const numbers = figures([
+    ["Score", format.percent(incident?.score)],
+    ["GPU-hours lost", format.hours(attempt.gpu_hours_lost)],
+    ["Step", format.micros(attempt.step_us)],
+    ["GPUs", format.whole(attempt.gpus)],
+    ["Nodes", format.whole(attempt.nodes)],
+    ["Coverage", format.percent(attempt.coverage)],
+    ["Node to drain", blames(incident) && incident.node !== incident.host ? incident.node : null],
+  ]);
+  const top = [verdictBadge(attempt.verdict), state, attemptChooser(job)];
+  return hero({ tone: VERDICTS[attempt.verdict].tone, top, title: headline(attempt), lead: incident?.summary ?? attempt.missing }, numbers);
+}
+
+function heatCard({ span, heat_map: { gpus, rows, worst } }) {
+  const heading = { title: "Who is late", note: "The score: the share of wall time that the job would save if this GPU kept pace." };
+  if (!rows.length) return card(heading, empty("No scores in this range. Choose a longer one."));
+  const hosts = (row) => (row.first_host === row.last_host ? row.first_host : `${row.first_host} … ${row.last_host}`);
+  const name = (row) => (row.gpu_count > 1 ? hosts(row) : `${row.host} ${format.gpuName(row)}`);
+  const onRow = (row) => (row.gpu_count > 1 ? choose({ first_gpu: row.first_gpu, gpu_count: row.gpu_count }) : location.assign(hostUrl(row.host)));
+  const shown = rows.reduce((sum, row) => sum + row.gpu_count, 0);
+  const whole = el("a", { href: changed({ first_gpu: "", gpu_count: "" }) }, "Show all");
+  const banded = worst.length > 0;
+  const rowHeight = banded ? 4 : rows.length > 32 ? 13 : rows.length > 16 ? 15 : 20;
+  return card(
+    { ...heading, aside: scoreScale() },
+    shown < gpus && el("h3", null, `${format.whole(shown)} of ${format.count(gpus, "GPU")}. `, whole),
+    banded && [
+      el("h3", null, `The ${worst.length} worst GPUs`),
+      heat("Worst GPUs", span, worst, { name, onRow, rowHeight: 18, showTimes: false }),
+      el("h3", null, `All ${format.count(shown, "GPU")}: each line shows the worst of ${rows[0].gpu_count}. Click one to open it.`),
+    ],
+    heat("Score by GPU and time", span, rows, { name, onRow, rowHeight }),
+  );
+}
+
+function chainCard({ attempt: { incident } }) {
+  const chain = incident?.evidence.chain ?? [];
+  if (!chain.length) return null;
+  const step = (wait, index) => {
+    const guilty = blames(incident) && wait.host === incident.host && wait.pid === incident.pid;
+    const role = guilty ? "the culprit" : index === 0 ? "the start" : "itself held up";
+    return el(
+      `li.${guilty ? "bad" : "neutral"}`,
+      null,
+      el("span.share", null, format.percent(wait.wait_share), meter(wait.wait_share)),
+      [hostLink(wait.host), ` pid ${wait.pid}, `, el(guilty ? "span.toned" : "span.muted", null, role)],
+      el("p.note", null, `keeps ${format.count(wait.waiters, "peer")} waiting in ${wait.op} on `, code(wait.comm)),
+    );
+  };
+  const note = "How the delay spreads, and the share of wall time that a waiter loses at each step.";
+  return card({ title: "Blame chain", note, width: "half" }, el("ol.chain", null, chain.map(step)));
+}
+
+function nextCard(diagnosis) {
+  if (!diagnosis) return null;
+  if (diagnosis.error) return card({ title: "What to do next", width: "half" }, empty(diagnosis.error));
+  const steps = diagnosis.next_steps.map(({ purpose, commands }) => [el("h3", null, purpose), el("pre", null, commands.join("\n"))]);
+  return steps.length ? card({ title: "What to do next", width: "half" }, steps) : null;
+}
+
+function timelineCards({ span, timeline }) {
+  const shares = [
+    { name: "Own work", values: timeline.own_share, colour: colour("quiet") },
+    { name: "Transfer", values: timeline.transfer_share, colour: colour("data") },
+    { name: "Waiting", values: timeline.wait_share, colour: colour("wait") },
+  ];
+  const steps = [{ name: "Step", values: timeline.step_us, colour: colour("data") }];
+  const has = (values) => values.some((value) => value != null);
+  return [
+    has(timeline.own_share) &&
+      card({ title: "Where the time goes", note: "Shares of wall time, as a mean over the GPUs.", width: "half" }, lines("Shares of wall time", span, shares, { show: format.percent, stacked: true, max: 1 })),
+    has(timeline.step_us) &&
+      card({ title: "Step time", note: "One cycle of the job's collectives.", width: "half" }, lines("Step time", span, steps, { show: format.micros })),
+  ];
+}
+
+function bandwidthCard({ bandwidth: rows }) {
+  if (!rows.length) return null;
+  const hasBaseline = rows.some((row) => row.baseline_gbs != null);
+  const names = rows.map((row) => `${row.op} ${format.bytes(row.bytes)}\n${format.count(row.nranks, "rank")}, ${format.count(row.nnodes, "node")}`);
+  const series = [
+    hasBaseline && { name: "Baseline", values: rows.map((row) => row.baseline_gbs), colour: colour("quiet") },
+    { name: "Median communicator", values: rows.map((row) => row.median_gbs), colour: colour("data") },
+    { name: "Slowest communicator", values: rows.map((row) => row.slowest_gbs), colour: colour("wait") },
+  ].filter(Boolean);
+  const detail = (index) => `The slowest of ${rows[index].comms} is ${rows[index].slowest_comm}`;
+  const note = ["Bus bandwidth without the waiting. ", !hasBaseline && ["No baseline fits: import nccl-tests with ", code("laterank baseline add"), "."]];
+  return card({ title: "Bandwidth against baseline", note, width: "half" }, bars("Bus bandwidth", names, series, { show: format.gbs, detail }));
+}
+
+function matrixCard({ matrix: { unit, names, flows } }) {
+  const heading = { title: "Send and Recv", width: "half" };
+  if (!flows.length) return card(heading, empty("No Send between known ranks in this range. Pipelines and all-to-all show up here."));
+  const timed = flows.every((flow) => flow.busbw_gbs != null);
+  const bySpeed = timed && chosen("matrix") === "speed";
+  const [value, show] = bySpeed ? [(flow) => flow.busbw_gbs, format.gbs] : [(flow) => flow.bytes, format.bytes];
+  const ramp = bySpeed ? [colour("bad"), colour("wait"), colour("quiet")] : [colour("line"), colour("data")];
+  const describe = (flow) => [format.bytes(flow.bytes), timed && `Slowest pair: ${format.gbs(flow.busbw_gbs)}`];
+  const aside = timed && select("Matrix", [["", "Bytes"], ["speed", "Bandwidth"]], chosen("matrix"), (choice) => choose({ matrix: choice }));
+  const note = `Senders down the side and receivers along the bottom, by ${{ gpu: "GPU", host: "host", hosts: "run of hosts" }[unit]}.`;
+  return card({ ...heading, note, aside }, matrix("Send and Recv", names, flows, { value, ramp, describe }), scale("0", ramp, show(Math.max(...flows.map(value)))));
+}
+
+/** An odd card out takes the whole width. */
+function paired(cards) {
+  const shown = cards.flat().filter(Boolean);
+  if (shown.length % 2) shown.at(-1).classList.remove("half");
+  return shown;
+}
+
+export default {
+  crumb: () => chosen("job"),
+  sources: () => ({
+    job: pick([...RANGE, "job", "attempt", "first_gpu", "gpu_count"]),
+    diagnosis: pick(["job"]),
+    traffic: pick([...RANGE, "job"]),
+  }),
+  render({ job, diagnosis, traffic }) {
+    const timed = job.attempt.records > 0;
+    return [
+      verdictCard(job),
+      timed && heatCard(job),
+      paired([chainCard(job), nextCard(diagnosis)]),
+      paired(timelineCards(job)),
+      paired([bandwidthCard(job), matrixCard(job)]),
+      job.incidents.length > 1 && card({ title: "Incidents" }, incidentTable(job.incidents, { showJob: false })),
+      eventCard(job.events),
+      trafficCards(traffic),
+    ];
+  },
+};

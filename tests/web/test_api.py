@@ -1,0 +1,182 @@
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from laterank.baselines.catalog import save_runs
+from laterank.baselines.runs import Result, Run
+from laterank.errors import Unavailable
+from laterank.web.reader import Reader
+from tests.support.store import SOME_TIME, put
+from tests.support.web import HOSTILE, add_job, api, fetch
+
+
+def jobs_of(url, **query):
+    return [row["job"] for row in api(url, "fleet", **query)["jobs"]]
+
+
+def test_an_empty_store_answers_with_nothing(url):
+    fleet, traffic = api(url, "fleet"), api(url, "traffic")
+    assert (fleet["jobs"], fleet["span"]["newest"], fleet["totals"]["gpu_hours_lost"]) == ([], None, None)
+    assert (traffic["ops"], traffic["top_nodes"], traffic["processes"]) == ([], [], 0)
+
+
+def test_fleet_lists_jobs_by_time_lost_under_its_filters(store, url):
+    add_job(store, "fine", ["n1"], cluster="west")
+    add_job(store, "Slow", ["n2", "n3"], slow=3, running=True, labels='{"rack":"r=1"}')
+    add_job(store, "last-year", ["n1"], start=SOME_TIME - timedelta(days=365))
+
+    fleet = api(url, "fleet")
+
+    assert [row["job"] for row in fleet["jobs"]] == ["Slow", "fine", "last-year"]
+    assert fleet["jobs"][0]["incident"]["host"] == fleet["incidents"][0]["host"] == "n3"
+    assert fleet["totals"]["verdicts"] == {"healthy": 2, "late_rank": 1}
+    assert [fleet["totals"][name] for name in ("running_gpus", "gpu_hours_lost", "paging_incidents")] == [
+        4,
+        1.5,
+        1,
+    ]
+    assert jobs_of(url, last="1h") == ["Slow", "fine"]
+    assert api(url, "fleet", last="1h")["totals"]["jobs_outside_range"] == 1
+    assert jobs_of(url, until="2025-06-01", last="all") == ["last-year"]
+    assert jobs_of(url, search="slo") == jobs_of(url, label="rack=r=1") == ["Slow"]
+    assert jobs_of(url, cluster="west") == ["fine"]
+    assert api(url, "fleet", cluster="west")["incidents"] == []
+
+
+def test_a_clock_set_to_next_year_does_not_move_the_range(store, url):
+    add_job(store, "right", ["n1"])
+    add_job(store, "ahead", ["n2"], start=datetime.now(UTC) + timedelta(days=365))
+    assert [node["node"] for node in api(url, "traffic")["top_nodes"]] == ["n1"]
+
+
+def test_agents_in_trouble_come_first(store, url):
+    now = datetime.now(UTC)
+    cases = {
+        "fine": {},
+        "done": {"state": "finished", "last_seen": SOME_TIME},
+        "silent": {"last_seen": now - timedelta(hours=1)},
+        "behind": {"lag_s": 300},
+        "lost data": {"lost_bytes": 7},
+    }
+    sound = {"state": "running", "last_seen": now, "lost_bytes": 0, "unreadable_files": 0}
+    put(store, "agents", *(sound | {"agent": name, "node": name} | case for name, case in cases.items()))
+
+    fleet = api(url, "fleet")
+
+    assert [agent["trouble"] for agent in fleet["agents"]] == ["behind", "lost data", "silent", None, None]
+    assert (fleet["totals"]["agents"], fleet["totals"]["troubled_agents"]) == (5, 3)
+
+
+def test_traffic_counts_calls_only_where_a_job_has_no_records(store, url):
+    add_job(store, "both", ["n1", "n2"], slow=3)
+    call = {"host": "n1", "node": "n1", "op": "AllReduce", "bytes": 7, "ts": SOME_TIME}
+    put(store, "calls", call | {"job": "both"}, call | {"job": "logs", "op": "Broadcast"})
+    put(store, "events", {"job": "both", "host": "n1", "kind": "version", "detail": '{"version":"2.28.9"}'})
+
+    traffic = api(url, "traffic")
+
+    totals = {op["op"]: (op["calls"], op["bytes"], op["wait_share"]) for op in traffic["ops"]}
+    assert totals == {"AllReduce": (160, 160_000, 3 / 16), "Broadcast": (1, 7, None)}
+    assert traffic["ops"][0]["bytes_per_s"] == [8000] * 10
+    assert [(node["node"], node["wait_share"]) for node in traffic["top_nodes"]] == [
+        ("n1", 0.25),
+        ("n2", 0.125),
+    ]
+    assert traffic["top_nodes"][1]["calls_per_s"] == {"AllReduce": [4] * 10}
+    assert (traffic["processes"], traffic["versions"]) == (5, {"2.28.9": 1})
+    assert api(url, "traffic", job="both", host="n1")["ops"][0]["calls"] == 80
+
+
+def test_job_has_its_evidence(store, url):
+    add_job(store, "llm", ["n10", "n2"], slow=0)
+    results = tuple(Result(2**power, "float", False, 47.0) for power in range(25, 29))
+    save_runs(store, [Run("burn-in", "path", ("n10", "n2"), "complete", "AllReduce", 4, results)], SOME_TIME)
+
+    job = api(url, "job", job="llm")
+
+    rows = job["heat_map"]["rows"]
+    assert [(row["host"], row["pid"]) for row in rows] == [
+        ("n2", 100),
+        ("n2", 101),
+        ("n10", 100),
+        ("n10", 101),
+    ]
+    assert rows[2]["scores"] == [0] * 5 + [0.2] * 5
+    assert job["attempt"]["incident"]["evidence"]["chain"][0]["host"] == "n10"
+    assert job["timeline"]["wait_share"] == [0.1] * 10
+    assert [(row["median_gbs"], row["baseline_gbs"]) for row in job["bandwidth"]] == [(20, 47), (5, None)]
+    flows = [(flow["sender"], flow["receiver"], flow["bytes"]) for flow in job["matrix"]["flows"]]
+    assert flows == [(0, 1, 500), (2, 3, 500), (3, 0, 500)]
+    assert api(url, "job", job="llm", last="4s")["heat_map"]["rows"][2]["scores"] == [0.2] * 2
+
+
+def test_one_slow_gpu_in_4096_shows_undiluted(store, url):
+    add_job(store, "huge", [f"n{index}" for index in range(2048)], slow=3001, windows=2)
+
+    job = api(url, "job", job="huge")
+
+    heat_map = job["heat_map"]
+    (band,) = [row for row in heat_map["rows"] if row["scores"] != [0, 0]]
+    assert (len(heat_map["rows"]), band["scores"], band["host"]) == (64, [0, 0.2], "n1500")
+    assert (heat_map["worst"][0]["host"], heat_map["worst"][0]["pid"]) == ("n1500", 101)
+    assert (len(job["matrix"]["names"]), sum(flow["bytes"] for flow in job["matrix"]["flows"])) == (
+        32,
+        4095 * 100,
+    )
+    opened = api(url, "job", job="huge", first_gpu=band["first_gpu"], gpu_count=band["gpu_count"])["heat_map"]
+    assert [row["first_gpu"] for row in opened["rows"] if row["peak_score"]] == [3001]
+
+
+def test_host_has_its_gpus_health_and_past_incidents(store, url):
+    add_job(store, "earlier", ["n1", "n2"], slow=2, start=SOME_TIME - timedelta(days=9))
+    add_job(store, "later", ["n2"])
+    errors = {"node": "n2", "device": "mlx5_0:1", "metric": "symbol_error"}
+    put(
+        store,
+        "node_health",
+        errors | {"value": 5},
+        errors | {"value": 12, "ts": SOME_TIME + timedelta(seconds=9)},
+    )
+
+    host = api(url, "host", host="n2")
+
+    assert [(gpu["job"], gpu["pid"]) for gpu in host["gpus"]] == [("later", 100), ("later", 101)]
+    assert [incident["job"] for incident in host["incidents"]] == ["earlier"]
+    assert [(reading["value"], reading["change"]) for reading in host["health"]] == [(12, 7)]
+    assert api(url, "host", host="n1")["incidents"] == []
+
+
+def test_hostile_names_stay_values_in_sql(store, url):
+    add_job(store, HOSTILE, [HOSTILE], slow=0, comm=HOSTILE, cluster=HOSTILE)
+    add_job(store, "other", ["n1"])
+
+    assert jobs_of(url, search=HOSTILE) == jobs_of(url, cluster=HOSTILE) == [HOSTILE]
+    assert jobs_of(url, search="' OR 1=1 --") == jobs_of(url, search="%") == []
+    assert api(url, "job", job=HOSTILE)["bandwidth"][0]["slowest_comm"] == HOSTILE
+    assert [gpu["job"] for gpu in api(url, "host", host=HOSTILE)["gpus"]] == [HOSTILE] * 2
+
+
+def test_a_wrong_request_is_told_what_is_wrong(store, url):
+    add_job(store, "llm", ["n1"])
+    for endpoint, query, status, words in [
+        ("job", {}, 400, "job: Field required"),
+        ("job", {"job": "lm"}, 404, "no job 'lm'"),
+        ("job", {"job": "llm", "attempt": "z"}, 404, "no attempt 'z'"),
+        ("job", {"job": "x" * 2000}, 400, "at most 1024"),
+        ("host", {"host": "n9"}, 404, "no host 'n9'"),
+        ("fleet", {"last": "soon"}, 400, "such as 90s"),
+        ("fleet", {"since": "0001-01-01"}, 400, "between 1970 and 2200"),
+        ("fleet", {"since": "2026-03-02", "until": "2026-03-01"}, 400, "before `until`"),
+        ("fleet", {"label": "rack"}, 400, "KEY=VALUE"),
+        ("fleet", {"rack": "r1"}, 400, "no such parameter"),
+        ("jobs", {}, 404, "Choose from: fleet"),
+    ]:
+        answer = fetch(f"{url}/api/v1/{endpoint}", **query)
+        assert (answer[0], words in answer[1]) == (status, True), answer
+    for outside in ({"since": "2199-01-01"}, {"until": "1970-01-01", "last": "9999d"}):
+        assert api(url, "job", job="llm", **outside)["heat_map"]["rows"] == []
+
+
+def test_every_read_has_the_time_limit(store):
+    with pytest.raises(Unavailable, match="took too long"):
+        Reader(store, timeout_s=0.05).rows("SELECT sum(number) FROM numbers(1000000000000)")
