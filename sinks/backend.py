@@ -45,6 +45,8 @@ class Query(msgspec.Struct, frozen=True):
     write: bool = False
     # The result may be larger than memory.
     streaming: bool = False
+    # False for a statement that runs before the database exists.
+    in_database: bool = True
 
 
 class Backend(Protocol):

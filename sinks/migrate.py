@@ -58,24 +58,26 @@ def refuse_newer(version: int, store_name: str) -> None:
 
 
 def _number(backend: Backend, sql: str) -> int:
-    return int(b"".join(backend.run(Query(sql, "TSV", settings={"max_execution_time": "25"}))))
+    query = Query(sql, "TSV", settings={"max_execution_time": "25"}, in_database=False)
+    return int(b"".join(backend.run(query)))
 
 
 def migrate(backend: Backend, *, create: bool) -> None:
-    exists = _number(backend, f"EXISTS TABLE {backend.database}.stored_migrations")
+    ledger = f"{backend.database}.stored_migrations"
+    exists = _number(backend, f"EXISTS TABLE {ledger}")
     if not exists and not create:
         raise BadInput(
-            f"there is no store at {backend.name}. `laterank run` and `laterank sink` make one; or check --db."
+            f"there is no store at {backend.name}. `laterank run` and `laterank sink` make one. Check --db."
         )
-    version = _number(backend, "SELECT max(version) FROM stored_migrations") if exists else 0
+    version = _number(backend, f"SELECT max(version) FROM {ledger}") if exists else 0
     refuse_newer(version, backend.name)
     if version == latest_version():
         return
-    statements = _statements_after(version)
     # An account that was given its database may lack the right to create one.
     if not _number(backend, f"EXISTS DATABASE {backend.database}"):
-        statements.insert(0, f"CREATE DATABASE IF NOT EXISTS {backend.database}")
-    for statement in statements:
+        creation = f"CREATE DATABASE IF NOT EXISTS {backend.database}"
+        list(backend.run(Query(creation, write=True, in_database=False)))
+    for statement in _statements_after(version):
         list(backend.run(Query(statement, write=True)))
 
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from importlib import resources
 
+from laterank.errors import BadInput
 from laterank.sinks.statements import parameter_types
 
 # `-- param name=default: text`, or `-- param name: text` for one that must be given.
@@ -26,6 +27,13 @@ class NamedQuery:
     @property
     def defaults(self) -> dict[str, str]:
         return {name: p.default for name, p in self.parameters.items() if p.default is not None}
+
+
+def decode_sql(data: bytes) -> str:
+    try:
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise BadInput("the query is not text. Save it as UTF-8.") from None
 
 
 def parse_query(name: str, text: str) -> NamedQuery:

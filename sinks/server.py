@@ -115,12 +115,10 @@ class Server:
         with self._explained():
             client = self._client(int(limit_s) + _GRACE_S if limit_s else _ANSWER_TIMEOUT_S)
             settings = _allowed(client, query.settings if query.write else query.settings | {"readonly": "2"})
-            # These two run before the database exists.
-            in_database = not query.sql.startswith(("CREATE DATABASE", "EXISTS "))
             if not query.streaming:
                 settings |= {"wait_end_of_query": "1"}
             response = client.raw_stream(
-                query.sql, client_parameters(query), settings, query.format, use_database=in_database
+                query.sql, client_parameters(query), settings, query.format, use_database=query.in_database
             )
             with closing(response):
                 while chunk := response.read(1 << 20):

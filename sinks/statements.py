@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
+from itertools import pairwise
 from typing import Any
 
 from laterank.errors import BadInput
@@ -58,7 +59,7 @@ def _objection(statement: str) -> str | None:
         return f"starts with {words[0][:20]!r}, not with SELECT"
     # The engine's read-only mode lets both of these write files.
     for pair in (("INTO", "OUTFILE"), ("INSERT", "INTO")):
-        if pair in zip(words, words[1:], strict=False):
+        if pair in pairwise(words):
             return f"has {' '.join(pair)}"
     return None
 

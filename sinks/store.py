@@ -3,6 +3,7 @@
 import re
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -24,8 +25,10 @@ class Store:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        # The folder, or the URL without its secrets.
+        # The folder as it was given, or the URL without its secrets.
         self.name = backend.name
+        # The same, as a --db that works from any folder.
+        self.location = self.name if "://" in self.name else str(Path(self.name).expanduser().absolute())
 
     def insert(self, table: str, rows: pa.Table, schema: pa.Schema | None = None) -> None:
         """Returns once the rows are on disk. Inserting them again changes nothing."""
@@ -82,7 +85,7 @@ class Store:
 
 @contextmanager
 def open_store(options: StoreOptions, *, create: bool = False, hold: bool = False) -> Iterator[Store]:
-    """`create` makes the store if it is missing. `hold` is for processes that stay: they answer the others."""
+    """`create` makes the store if it is missing. `hold` is for a process that stays, and answers others."""
     backend: Backend
     if "://" in options.db:
         from laterank.sinks.server import Server

@@ -79,11 +79,14 @@ LEFT JOIN merged_attempts AS m ON m.part_job = t.job AND m.part = t.attempt;
 CREATE VIEW IF NOT EXISTS job_windows AS
 SELECT
     job, ifNull(m.merged_into, t.attempt) AS attempt, toInt32(sum(t.gpus)) AS gpus, sum(t.records) AS records,
-    if(count() = 1, any(t.coverage), avgWeighted(t.coverage, t.gpus)) AS coverage,
+    if(count() = 1, any(t.coverage), sum(t.coverage * t.gpus) / sum(t.gpus)) AS coverage,
     window_start, window_end, max(t.step_us) AS step_us,
-    if(count() = 1, any(t.own_share), avgWeighted(t.own_share, t.gpus)) AS own_share,
-    if(count() = 1, any(t.transfer_share), avgWeighted(t.transfer_share, t.gpus)) AS transfer_share,
-    if(count() = 1, any(t.wait_share), avgWeighted(t.wait_share, t.gpus)) AS wait_share,
+    if(count() = 1, any(t.own_share), sum(t.own_share * t.gpus) / sumIf(t.gpus, t.own_share IS NOT NULL))
+        AS own_share,
+    if(count() = 1, any(t.transfer_share), sum(t.transfer_share * t.gpus) / sumIf(t.gpus, t.transfer_share IS NOT NULL))
+        AS transfer_share,
+    if(count() = 1, any(t.wait_share), sum(t.wait_share * t.gpus) / sumIf(t.gpus, t.wait_share IS NOT NULL))
+        AS wait_share,
     max(t.top_score) AS top_score
 FROM stored_job_windows AS t FINAL
 LEFT JOIN merged_attempts AS m ON m.part_job = t.job AND m.part = t.attempt

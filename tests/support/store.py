@@ -1,6 +1,9 @@
 """An empty embedded store, and rows to put in it."""
 
-from datetime import UTC, datetime
+import subprocess
+import sys
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 
 import pyarrow as pa
 import pytest
@@ -44,3 +47,40 @@ def table_of(name, *rows):
 
 def put(store, name, *rows):
     store.insert(name, table_of(name, *rows))
+
+
+def full_row(name):
+    """A row with a different value in every column, so that no two can be mixed up unnoticed."""
+    suspect = {"host": "h", "node": None, "pid": 7, "gpu": "0000:1b:00.0", "score": 0.25}
+    row = {}
+    for n, field in enumerate(SCHEMAS[name], start=2):
+        text = f"the {field.name}"
+        by_type = {
+            NAME: text,
+            pa.string(): text,
+            TIME: SOME_TIME + timedelta(microseconds=n),
+            pa.bool_(): True,
+        }
+        by_type |= {pa.float64(): n / 64, pa.int64(): 2**40 + n, pa.uint64(): 2**63 + n}
+        special = {"labels": '{"rack":"r1"}', "hosts": ["a", "b"], "suspects": [suspect], "merged_into": None}
+        row[field.name] = special.get(field.name, by_type.get(field.type, n))
+    return row
+
+
+_HOLD = """
+import sys
+from laterank.sinks.options import StoreOptions
+from laterank.sinks.store import open_store
+with open_store(StoreOptions(db=sys.argv[1]), create=True, hold=sys.argv[2] == "True"):
+    print("ready", flush=True)
+    sys.stdin.read()
+"""
+
+
+@contextmanager
+def holder(db, hold=True):
+    """Another process that has the folder, until its stdin is closed."""
+    command = [sys.executable, "-c", _HOLD, str(db), str(hold)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"ready\n"
+        yield process

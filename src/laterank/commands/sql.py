@@ -14,7 +14,7 @@ from pydantic import Field
 from laterank.errors import BadInput
 from laterank.options import Action, Positional
 from laterank.sinks.options import StoreOptions
-from laterank.sinks.queries import named_queries
+from laterank.sinks.queries import decode_sql, named_queries, parse_query
 from laterank.sinks.statements import (
     is_read_only,
     parameter_types,
@@ -74,18 +74,16 @@ def _resolve(text: str, given: dict[str, str]) -> tuple[str, dict[str, str]]:
     """The SQL that the argument stands for, and its parameters."""
     defaults = {}
     if text == "-":
-        data = sys.stdin.buffer.read()
-        text = data.decode(
-            "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "surrogateescape"
-        )
+        query = parse_query("-", decode_sql(sys.stdin.buffer.read()))
+        text, defaults = query.sql, query.defaults
     elif re.fullmatch(r"[\w.-]+", text):
         queries = named_queries()
-        query = queries.get(text.replace("-", "_")) or queries.get(text.replace("_", "-"))
-        if query is None:
+        named = queries.get(text.replace("-", "_")) or queries.get(text.replace("_", "-"))
+        if named is None:
             close = difflib.get_close_matches(text, queries, n=1)
             advice = f"Did you mean {close[0]}?" if close else "`laterank sql --list` shows them."
             raise BadInput(f"{text!r} is neither SQL nor a named query. {advice}")
-        text, defaults = query.sql, query.defaults
+        text, defaults = named.sql, named.defaults
     if re.search("[\ud800-\udfff]", text + "".join(given.values())):
         raise BadInput("the query or a parameter is not valid UTF-8. Save it as UTF-8.")
     known = parameter_types(text)

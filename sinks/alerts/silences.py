@@ -1,0 +1,55 @@
+"""Silences: they stop pages for a node, a job, or one job on one node, and hide nothing in the store."""
+
+import secrets
+from dataclasses import asdict, dataclass, replace
+from datetime import datetime
+
+import pyarrow as pa
+
+from laterank.errors import BadInput
+from laterank.sinks.store import Store
+from laterank.tables import TIME
+
+_TEXT = pa.string()
+_SCHEMA = pa.schema(
+    {"id": _TEXT, "job": _TEXT, "node": _TEXT, "comment": _TEXT}
+    | {"starts_at": TIME, "ends_at": TIME, "version": pa.int64()}
+)
+
+
+@dataclass(frozen=True)
+class Silence:
+    id: str
+    job: str | None
+    node: str | None
+    starts_at: datetime
+    ends_at: datetime
+    comment: str
+
+    def covers(self, labels: dict[str, str]) -> bool:
+        """For alerts other than incidents, whose view applies the same rule."""
+        nodes = (None, labels.get("node"), labels.get("host"))
+        return self.job in (None, labels.get("job")) and self.node in nodes
+
+
+def _save(store: Store, silence: Silence, version: int) -> Silence:
+    store.insert("silences", pa.Table.from_pylist([asdict(silence) | {"version": version}], _SCHEMA), _SCHEMA)
+    return silence
+
+
+def add_silence(
+    store: Store, now: datetime, until: datetime, job: str | None, node: str | None, comment: str = ""
+) -> Silence:
+    return _save(store, Silence(secrets.token_hex(4), job, node, now, until, comment), version=1)
+
+
+def active_silences(store: Store, now: datetime) -> list[Silence]:
+    sql = "SELECT * FROM silences WHERE ends_at > {now:DateTime64(6)} ORDER BY ends_at, id"
+    return [Silence(**row) for row in store.rows(sql, {"now": now}, timeout_s=10)]
+
+
+def remove_silence(store: Store, now: datetime, silence_id: str) -> Silence:
+    for silence in active_silences(store, now):
+        if silence.id == silence_id:
+            return _save(store, replace(silence, ends_at=now), version=2)
+    raise BadInput(f"no silence in force has the id {silence_id!r}. `laterank silence list` shows them.")

@@ -1,0 +1,118 @@
+"""The alerts that laterank raises by itself: incidents that page, and missing telemetry."""
+
+import shlex
+from datetime import datetime, timedelta
+from typing import Any
+
+from laterank.sinks.alerts.alert import Alert, known, make_labels
+from laterank.sinks.store import Store
+
+# A fraction of the cost of reading the incidents, and different after every change to them.
+_PROBE = "SELECT count() AS rows, sum(version) AS versions FROM stored_incidents"
+_INCIDENTS = """
+SELECT *, greatest(updated_at, resolved_at) >= {cutoff:DateTime64(6)} AS fresh FROM incidents
+WHERE pages AND (fresh OR id IN (SELECT id FROM stored_deliveries FINAL WHERE state != 'done'))"""
+# A reinstalled agent has a new id, and its old row must not page for a node that reports.
+_QUIET_NODES = """
+SELECT * FROM (
+    SELECT node, cluster, labels, state, last_seen, max(last_seen) OVER () AS newest
+    FROM agents WHERE state != 'finished' ORDER BY last_seen DESC LIMIT 1 BY node
+) WHERE last_seen < {quiet_since:DateTime64(6)}"""
+
+
+def incidents_fingerprint(store: Store) -> bytes:
+    return b"".join(store.output(_PROBE, "TSV", settings={"max_execution_time": "10"}, streaming=False))
+
+
+def _command(store: Store, name: str, argument: str) -> str:
+    separator = ["--"] if argument.startswith("-") else []
+    return shlex.join(["laterank", name, "--db", store.location, *separator, argument])
+
+
+def _suspect(suspect: dict[str, Any]) -> str:
+    place = [suspect["node"] or suspect["host"]]
+    place += [f"{word} {suspect[key]}" for key, word in (("gpu", "GPU"), ("pid", "pid")) if suspect[key]]
+    return " ".join(place) + ("" if suspect["score"] is None else f" (score {suspect['score']:.2f})")
+
+
+def _number(value: float | None) -> str | None:
+    return None if value is None else f"{value:.3f}".rstrip("0").rstrip(".")
+
+
+def _incident_alert(row: dict[str, Any], next_command: str) -> Alert:
+    name = "Laterank" + row["verdict"].title().replace("_", "")
+    own = {key: row[key] for key in ("job", "attempt", "verdict", "cluster", "host", "pid", "gpu")}
+    own |= {
+        "alertname": name,
+        "severity": "critical",
+        "incident": row["id"],
+        "node": row["node"] or row["host"],
+    }
+    more = len(row["suspects"]) - 8
+    annotations = {
+        "summary": row["summary"],
+        "suspects": ", ".join(map(_suspect, row["suspects"][:8])) + (f" and {more} more" if more > 0 else ""),
+        **{key: _number(row[key]) for key in ("score", "coverage", "gpu_hours_per_hour", "gpu_hours_lost")},
+        "onset_at": row["onset_at"].isoformat(),
+        "evidence": row["evidence"],
+        "resolution": row["resolution"],
+        "next_command": next_command,
+    }
+    return Alert(
+        row["id"],
+        "incidents",
+        make_labels(own, row["labels"]),
+        known(annotations),
+        row["opened_at"],
+        row["resolved_at"],
+        silenced=row["silenced"],
+        fresh=bool(row["fresh"]),
+    )
+
+
+def _missing(
+    key: str, source: str, summary: str, next_command: str, since: datetime, fresh: bool, row: dict[str, Any]
+) -> Alert:
+    own = {"alertname": "LaterankTelemetryMissing", "severity": "warning", "missing": key.partition(":")[0]}
+    own |= {name: row[name] for name in ("job", "node", "cluster") if row.get(name)}
+    annotations = {"summary": summary, "next_command": next_command}
+    return Alert(key, source, make_labels(own, row.get("labels", {})), annotations, since, fresh=fresh)
+
+
+def incident_alerts(store: Store, cutoff: datetime) -> list[Alert]:
+    """Evidence from before `cutoff` is too old to be news."""
+    alerts = []
+    for row in store.rows(_INCIDENTS, {"cutoff": cutoff}, timeout_s=10):
+        command = _command(store, "diagnose", row["job"])
+        alerts.append(_incident_alert(row, command))
+        if row["resolution"] == "no_data" and row["fresh"]:
+            # Otherwise the last word on a job that went dark would be "resolved".
+            summary = f"Data from job {row['job']} stopped while it had an open incident ({row['verdict']})."
+            key = f"job:{row['id']}"
+            alerts.append(_missing(key, "incidents", summary, command, row["resolved_at"], True, row))
+    return alerts
+
+
+def telemetry_alerts(
+    store: Store, quiet_since: datetime, max_age: timedelta, cutoff: datetime
+) -> list[Alert]:
+    """Only the stream can tell that an agent fell silent. A row that is merely old means that it lags."""
+    alerts, stale = [], []
+    for row in store.rows(_QUIET_NODES, {"quiet_since": quiet_since}, timeout_s=10):
+        node, seen = row["node"], row["last_seen"]
+        if row["state"] == "silent":
+            summary = (
+                f"The agent on {node} has been silent since {seen:%F %T} UTC, so its GPUs are not watched."
+            )
+            command = shlex.join(["ssh", "--", node, "systemctl", "status", "laterank-tail"])
+            alerts.append(_missing(f"agent:{node}", "agents", summary, command, seen, seen >= cutoff, row))
+        elif seen >= row["newest"] - max_age:
+            stale.append(seen)
+    if stale:
+        summary = (
+            f"Nothing from {len(stale)} of the agents has reached the store since {max(stale):%F %T} UTC: "
+            "Kafka or the stream workers are down or behind."
+        )
+        command = _command(store, "sql", "SELECT node, state, last_seen FROM agents ORDER BY last_seen")
+        alerts.append(_missing("pipeline", "agents", summary, command, max(stale), max(stale) >= cutoff, {}))
+    return alerts
