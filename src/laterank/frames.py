@@ -70,6 +70,8 @@ class Heartbeat(BaseModel):
     files: int
     unreadable_files: int
     lost_bytes: int
+    # The tailer has read all that it was given, and its silence from now on is no fault.
+    finished: bool = False
     cluster: str | None = None
     labels: dict[str, str] = {}
 

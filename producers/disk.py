@@ -1,0 +1,169 @@
+"""Every call that touches the watched files, so that a hung mount cannot hang the tailer.
+
+A call into a dead NFS or Lustre mount cannot be interrupted. So the tailer's work runs in a thread that
+`supervise` leaves behind when one call takes too long, and that folder is refused until the call returns.
+"""
+
+import errno
+import os
+import resource
+import stat
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+# Device and inode. Ranks can open with the same banner, so content does not tell open files apart.
+FileKey = tuple[int, int]
+
+HUNG_AFTER_S = 10.0
+MAX_OPEN_FILES = 512
+_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
+
+
+class _LeftBehind(BaseException):
+    """Unwinds a thread whose call came back after another thread took over its work."""
+
+
+def key_of(status: os.stat_result) -> FileKey:
+    return status.st_dev, status.st_ino
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+class Disk:
+    def __init__(self, roots: Sequence[str]) -> None:
+        self._roots = roots
+        soft_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._max_open = MAX_OPEN_FILES if soft_limit < 0 else max(4, min(MAX_OPEN_FILES, soft_limit // 4))
+        # Least recently read first.
+        self._descriptors: dict[FileKey, int] = {}
+        self._hung: list[str] = []
+        # The call in progress: its path, then the folder given up on because of it, if any.
+        self._running: list[str] | None = None
+        self._lock = threading.Lock()
+
+    def supervise(self, work: Callable[[], None]) -> bool:
+        """Runs `work`. False if it got only as far as a call that hangs."""
+        failures: list[BaseException] = []
+
+        def run() -> None:
+            try:
+                work()
+            except _LeftBehind:
+                pass
+            except BaseException as error:
+                failures.append(error)
+
+        worker = threading.Thread(target=run, name="files", daemon=True)
+        worker.start()
+        watched, since_s = None, 0.0
+        while True:
+            worker.join(HUNG_AFTER_S / 10)
+            if not worker.is_alive():
+                break
+            with self._lock:
+                if self._running is not watched:
+                    watched, since_s = self._running, time.monotonic()
+                elif watched and time.monotonic() - since_s >= HUNG_AFTER_S:
+                    watched.append(self._mount_or_root(watched[0]))
+                    self._hung = [*self._hung, watched[1]]
+                    self._running = None
+                    return False
+        if failures:
+            raise failures[0]
+        return True
+
+    def call(self, path: str, function: Callable[..., T], *arguments: Any) -> T:
+        """Makes a call that touches `path`. The caller's state must be whole, as it may never return."""
+        for folder in self._hung:
+            if is_within(path, folder):
+                raise OSError(errno.ETIMEDOUT, f"the file system at {folder} does not answer")
+        running = self._running = [path]
+        try:
+            return function(*arguments)
+        finally:
+            with self._lock:
+                if len(running) > 1:
+                    self._hung = [folder for folder in self._hung if folder != running[1]]
+                    raise _LeftBehind
+                self._running = None
+
+    def status(self, path: str, key: FileKey) -> os.stat_result:
+        """Of the file that was found at `path`; while it is open, wherever it has gone since."""
+        if key in self._descriptors:
+            return self.call(path, os.fstat, self._descriptors[key])
+        return _expect(self.call(path, os.stat, path), key)
+
+    def read(self, path: str, key: FileKey, offset: int, size_bytes: int) -> bytes:
+        return self.call(path, os.pread, self.hold(path, key), size_bytes, offset)
+
+    def hold(self, path: str, key: FileKey) -> int:
+        """Opens the file, which keeps it readable if it is deleted."""
+        if key in self._descriptors:
+            descriptor = self._descriptors.pop(key)
+        else:
+            if len(self._descriptors) >= self._max_open:
+                self.release(next(iter(self._descriptors)))
+            descriptor = self.call(path, _open, path, key)
+        self._descriptors[key] = descriptor
+        return descriptor
+
+    def entries(self, path: str, key: FileKey) -> list[tuple[str, os.stat_result]]:
+        return self.call(path, _entries, path, key)
+
+    def is_open(self, key: FileKey) -> bool:
+        return key in self._descriptors
+
+    def release(self, key: FileKey) -> None:
+        if key in self._descriptors:
+            os.close(self._descriptors.pop(key))
+
+    def close(self) -> None:
+        for key in list(self._descriptors):
+            self.release(key)
+
+    def _mount_or_root(self, path: str) -> str:
+        try:
+            mounts = [line.split()[1] for line in os.fsdecode(Path("/proc/mounts").read_bytes()).splitlines()]
+        except OSError:
+            mounts = []
+        holders = [folder for folder in (*mounts, *self._roots) if folder != "/" and is_within(path, folder)]
+        return max(holders, key=len, default=path)
+
+
+def _expect(status: os.stat_result, key: FileKey) -> os.stat_result:
+    if key_of(status) != key or not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+        raise FileNotFoundError(errno.ENOENT, "it was replaced")
+    return status
+
+
+def _open(path: str, key: FileKey) -> int:
+    # Checked before and after: a link, FIFO or device put in the file's place is neither opened nor read.
+    _expect(Path(path).stat(), key)
+    descriptor = os.open(path, _FLAGS)
+    try:
+        _expect(os.fstat(descriptor), key)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _entries(path: str, key: FileKey) -> list[tuple[str, os.stat_result]]:
+    descriptor = _open(path, key)
+    found = []
+    try:
+        with os.scandir(descriptor) as listing:
+            for entry in listing:
+                try:
+                    found.append((entry.name, entry.stat(follow_symlinks=False)))
+                except FileNotFoundError:
+                    continue
+    finally:
+        os.close(descriptor)
+    return sorted(found, key=lambda item: item[0])

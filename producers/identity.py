@@ -1,0 +1,57 @@
+"""Derives the `file_id` of a line from the text up to that line, and from nothing after it.
+
+So the id is the same in a copy and after a lost checkpoint, however much of the file existed when it was
+first read. An opening may be shared by several ranks or runs, so the id is derived anew at each line that
+can tell them apart, until one holds a value of this run alone: a dump time or a communicator's address.
+An Inspector file therefore has one id, and a debug log one for each of its first few stretches.
+"""
+
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import xxhash
+
+_OF_THIS_RUN = (b"dump_timestamp_us", b" comm 0x")
+_NAMES_A_WRITER = (b" NCCL INFO ",)
+_FAULTS = (b" NCCL WARN ", b"ProcessGroupNCCL")
+_TELLING = re.compile(b"|".join(_OF_THIS_RUN + _FAULTS))
+_TELLING_AT_FIRST = re.compile(b"|".join(_OF_THIS_RUN + _FAULTS + _NAMES_A_WRITER))
+_MAX_IDS = 16
+
+
+@dataclass
+class Identity:
+    file_id: int = 0
+    # Of all the text so far. Unlike a hash object it fits in a checkpoint.
+    crc: int = 0
+    ids_left: int = _MAX_IDS
+    writer_named: bool = False
+
+    def stretches(self, text: bytes) -> Iterator[tuple[int, bytes]]:
+        """Splits whole lines where the id changes, and gives each stretch with its id."""
+        start = scanned = 0
+        while self.ids_left and (line := self._next_telling_line(text, scanned)):
+            if line.start > start:
+                yield self.file_id, text[start : line.start]
+            self.crc = zlib.crc32(text[scanned : line.stop], self.crc)
+            self._derive(text[line])
+            start, scanned = line.start, line.stop
+        if self.ids_left:
+            self.crc = zlib.crc32(text[scanned:], self.crc)
+        yield self.file_id, text[start:]
+
+    def _next_telling_line(self, text: bytes, start: int) -> slice | None:
+        found = start
+        if self.ids_left < _MAX_IDS:
+            match = (_TELLING if self.writer_named else _TELLING_AT_FIRST).search(text, start)
+            if not match:
+                return None
+            found = match.start()
+        return slice(text.rfind(b"\n", 0, found) + 1, text.index(b"\n", found) + 1)
+
+    def _derive(self, line: bytes) -> None:
+        self.file_id = xxhash.xxh3_64_intdigest(line, seed=self.crc)
+        self.writer_named |= any(mark in line for mark in _NAMES_A_WRITER)
+        self.ids_left = 0 if any(mark in line for mark in _OF_THIS_RUN) else self.ids_left - 1

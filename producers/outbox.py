@@ -1,0 +1,51 @@
+"""Gathers the text of one poll into a frame."""
+
+from laterank.frames import Chunk, Frame, FrameHeader, Heartbeat, JobMark, Refusal
+from laterank.producers.extract import Extracted
+from laterank.producers.logfile import Origin
+from laterank.producers.names import printable
+from laterank.producers.options import SourceOptions
+
+
+class Outbox:
+    def __init__(self, agent: str, options: SourceOptions) -> None:
+        self._agent, self._options = agent, options
+        self._chunks: list[Chunk] = []
+        self._texts: list[bytes] = []
+        self._refusals: list[Refusal] = []
+
+    def add(self, extracted: Extracted, origin: Origin, path: str, node: str | None) -> None:
+        options, path = self._options, printable(path)
+        for file_id, piece in extracted.pieces:
+            chunk = Chunk(
+                kind=piece.kind,
+                job=origin.job,
+                path=path,
+                file_id=file_id,
+                runs=piece.runs,
+                size_bytes=len(piece.text),
+                node=node,
+                cluster=options.cluster,
+                labels=origin.labels | options.labels,
+                sample=options.sample,
+                time_zone=options.time_zone,
+            )
+            self._chunks.append(chunk)
+            self._texts.append(piece.text)
+        self._refusals += [
+            Refusal(job=origin.job, path=path, file_id=file_id, offset=offset, reason=reason, node=node)
+            for file_id, offset, reason in extracted.refusals
+        ]
+
+    def frame(self, now_s: float, marks: list[JobMark], heartbeat: Heartbeat | None) -> Frame:
+        header = FrameHeader(
+            agent=self._agent,
+            read_at_us=round(now_s * 1e6),
+            chunks=self._chunks,
+            refusals=self._refusals,
+            marks=marks,
+            heartbeat=heartbeat,
+        )
+        frame = Frame(header, b"".join(self._texts))
+        self._chunks, self._texts, self._refusals = [], [], []
+        return frame
