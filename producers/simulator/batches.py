@@ -73,7 +73,7 @@ class _Tables:
         processes = [cluster.processes[member.gpu] for member in members]
         files = [f"{job}\0{process.host}\0{process.pid}" for process in processes]
         hosts = _names([process.host for process in processes])
-        self._constants = {"job": job, "timing": "kernel_gpu"}
+        self._constants = {"job": job, "labels": "{}", "timing": "kernel_gpu"}
         self._by_member = {
             "host": hosts,
             "node": hosts,

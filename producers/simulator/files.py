@@ -88,7 +88,7 @@ def _write(engine: Engine, truth: Truth, folder: Path, wait_until: Callable[[int
 
     # Enough lines in a slice to pay for opening every file.
     slice_lines = max(_LINES_AT_ONCE, 20 * spec.gpus)
-    slice_s = min(spec.duration_s, spec.step_s * slice_lines / len(engine.program.slot))
+    slice_s = spec.step_s * slice_lines / len(engine.program.slot)
     records = calls = 0
     for part in recorder.slices(_LIVE_SLICE_S if wait_until else slice_s):
         if wait_until:

@@ -134,7 +134,7 @@ def meetings(spec: JobSpec) -> list[list[Launch]]:
         heads = [queues[stage][-1] for stage in launch.stages]
         return all((head.purpose, head.stages) == (launch.purpose, launch.stages) for head in heads)
 
-    ordered = []
+    ordered: list[list[Launch]] = []
     while any(queues):
         before = len(ordered)
         for queue in queues:

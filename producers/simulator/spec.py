@@ -44,8 +44,8 @@ class JobSpec(BaseModel):
     gradients: Literal["blocking", "overlap", "zero", "fsdp"] = Field(
         "blocking", description="how the data-parallel replicas synchronise"
     )
-    layers: int = Field(4, ge=1, description="layers in a stage")
-    microbatches: int = Field(1, ge=1, description="microbatches in a step")
+    layers: int = Field(4, ge=1, le=1024, description="layers in a stage")
+    microbatches: int = Field(1, ge=1, le=1024, description="microbatches in a step")
     transfer_share: float = Field(
         0.15, gt=0, le=0.5, description="sets message sizes: transfer time against compute time"
     )
@@ -88,14 +88,25 @@ class JobSpec(BaseModel):
     def start_us(self) -> int:
         return round(self.start.timestamp() * 1e6)
 
+    @property
+    def has_culprit(self) -> bool:
+        return self.fault not in _WITHOUT_CULPRIT
+
+    @property
+    def records_in_gpu_step(self) -> int:
+        """At most."""
+        in_layer = 2 * (self.tensor > 1) + 8 * (self.experts - 1) + 3 * (self.gradients == "fsdp")
+        gradients = {"blocking": 1, "overlap": self.layers, "zero": 2, "fsdp": 0}[self.gradients]
+        piped = self.pipeline > 1
+        return self.microbatches * (self.layers * in_layer + 4 * piped) + gradients + piped
+
     @model_validator(mode="after")
     def _check_layout(self) -> Self:
         if self.gpus % (self.tensor * self.pipeline):
             raise ValueError(f"gpus must be a multiple of tensor x pipeline, {self.tensor * self.pipeline}")
         if self.replicas % self.experts:
             raise ValueError(f"experts must divide the number of data-parallel replicas, {self.replicas}")
-        in_layer = 2 * (self.tensor > 1) + 8 * (self.experts - 1) + 3 * (self.gradients == "fsdp")
-        per_gpu = self.microbatches * (self.layers * in_layer + 4 * (self.pipeline > 1)) + self.layers
+        per_gpu = self.records_in_gpu_step
         if per_gpu > _MAX_RECORDS_IN_GPU_STEP or per_gpu * self.gpus > _MAX_RECORDS_IN_STEP:
             raise ValueError(
                 f"a step would hold over {_MAX_RECORDS_IN_STEP:,} records, or {_MAX_RECORDS_IN_GPU_STEP:,} "
@@ -122,10 +133,6 @@ class JobSpec(BaseModel):
         if self.end_s is not None and self.end_s <= self.onset_s:
             raise ValueError("the fault's end must come after its onset")
         return self
-
-    @property
-    def has_culprit(self) -> bool:
-        return self.fault not in _WITHOUT_CULPRIT
 
 
 DEMO = JobSpec(

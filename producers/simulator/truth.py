@@ -37,6 +37,8 @@ class Truth(BaseModel):
     onset_at: datetime | None
     # The share of wall time that the fault costs while it lasts.
     lost_share: float
+    # How long a step takes meanwhile. None without a fault, and in a stall.
+    faulty_step_s: float | None
     spec: JobSpec
 
     def starting(self, start: datetime) -> "Truth":
@@ -50,12 +52,13 @@ def find_truth(engine: Engine) -> Truth:
     steps = engine.steps()
     first = None if spec.fault == "none" else next((step for step in steps if step.faulty), None)
     culprits = engine.culprits if first else []
-    lost_share, shares = (1.0 if first else 0.0), {}
+    lost_share, shares, faulty_step_s = (1.0 if first else 0.0), {}, None
     if first and spec.fault != "stall":
         limit = min(_COMPARED_STEPS, 1 + _COMPARED_RECORDS // len(engine.program.slot))
         count = 1 + sum(step.faulty for step in islice(steps, limit))
         healthy_s = _elapsed_s(engine, first, count, None)
-        lost_share = 1 - healthy_s / _elapsed_s(engine, first, count, culprits)
+        faulty_s = _elapsed_s(engine, first, count, culprits)
+        lost_share, faulty_step_s = 1 - healthy_s / faulty_s, faulty_s / count
         if spec.fault in _LATE:
             shares = {gpu: 1 - healthy_s / _elapsed_s(engine, first, count, [gpu]) for gpu in culprits}
     verdict = _verdict(engine, lost_share) if first else None
@@ -72,6 +75,7 @@ def find_truth(engine: Engine) -> Truth:
         ],
         onset_at=spec.start + timedelta(seconds=first.began_s) if first else None,
         lost_share=lost_share,
+        faulty_step_s=faulty_step_s,
         spec=spec,
     )
 

@@ -1,0 +1,230 @@
+"""The simulated timings obey what is known of real collectives, and the ground truth matches them."""
+
+from collections import Counter, defaultdict
+from itertools import pairwise
+from statistics import mean, median
+from typing import get_args
+
+import numpy as np
+import pytest
+
+from laterank.frames import END_US
+from laterank.producers.simulator.batches import batches, ground_truth
+from laterank.producers.simulator.cluster import Cluster
+from laterank.producers.simulator.engine import Engine
+from laterank.producers.simulator.spec import DEMO, Disturbance, JobSpec
+
+LAYOUTS = {
+    "two": {"gpus": 2},
+    "overlap": {"gradients": "overlap"},
+    "fsdp": {"gradients": "fsdp", "gpus": 16},
+    "fsdp-one-layer": {"gradients": "fsdp", "layers": 1},
+    "tensor": {"gpus": 16, "tensor": 4, "gradients": "zero"},
+    "short-pipeline": {"gpus": 4, "pipeline": 4, "microbatches": 2},
+    "3d": {"gpus": 16, "tensor": 2, "pipeline": 4, "microbatches": 6, "layers": 1, "scalar_sync": True},
+    "experts": {"experts": 4, "gpus_per_host": 2, "layers": 1},
+}
+every_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+
+
+def records(spec, batch_s=1.0):
+    rows = []
+    for batch in batches(spec, batch_s=batch_s):
+        for table in batch.rows.values():
+            rows += table.set_column(
+                table.column_names.index("ts"), "ts", table["ts"].cast("int64")
+            ).to_pylist()
+    return rows
+
+
+def collectives(rows):
+    found = defaultdict(list)
+    for row in rows:
+        if row["peer"] is None:
+            found[row["comm"], row["op"], row["seq"]].append(row)
+    return list(found.values())
+
+
+def steps(spec):
+    return list(Engine(Cluster(spec)).steps())
+
+
+def stop_us(row):
+    return row["ts"] - row["dump_delay_us"]
+
+
+@every_layout
+def test_ranks_finish_together_and_not_before_the_last_arrives(layout):
+    rows = records(JobSpec(duration_s=2, verbose=True, fault="slow_gpu", **layout))
+    assert min(row["queue_us"] for row in rows) >= 0
+    assert min(row["dump_delay_us"] for row in rows) >= 0
+    for group in collectives(rows):
+        assert sorted(row["rank"] for row in group) == list(range(group[0]["nranks"]))
+        assert len({row["bytes"] for row in group}) == 1
+        stops = [stop_us(row) for row in group]
+        assert min(stops) > max(stop_us(row) - row["exec_us"] for row in group)
+        assert max(stops) - min(stops) <= 2 + 0.01 * min(row["exec_us"] for row in group)
+
+
+@every_layout
+def test_a_step_takes_as_long_as_asked(layout):
+    for step_s in (0.05, 60):
+        run = steps(JobSpec(step_s=step_s, duration_s=10 * step_s, **layout))
+        assert (run[-1].began_s - run[1].began_s) / (len(run) - 2) == pytest.approx(step_s, rel=0.06)
+
+
+@pytest.mark.parametrize("name", ["short-pipeline", "3d", "experts"])
+def test_every_send_ends_with_its_receive(name):
+    ends, numbers = defaultdict(list), defaultdict(list)
+    for row in records(JobSpec(duration_s=2, verbose=True, jitter=0, **LAYOUTS[name])):
+        if row["peer"] is not None:
+            route = (row["rank"], row["peer"]) if row["op"] == "Send" else (row["peer"], row["rank"])
+            ends[row["op"], row["comm"], route].append((stop_us(row), row["bytes"]))
+            numbers[row["member"]].append(row["seq"])
+    assert ends
+    for _, comm, route in list(ends):
+        np.testing.assert_allclose(ends["Send", comm, route], ends["Recv", comm, route], atol=2, rtol=0)
+    assert all(sorted(seqs) == list(range(1, len(seqs) + 1)) for seqs in numbers.values())
+
+
+def test_a_pipeline_has_the_textbook_bubble():
+    spec = JobSpec(gpus=4, pipeline=4, microbatches=8, transfer_share=0.001, jitter=0, spread=0, duration_s=1)
+    engine = Engine(Cluster(spec))
+    step = next(engine.steps())
+    launches = engine.program.first_record[engine.program.slot_gpu == 0]
+    waiting_s = (step.stopped_s - step.started_s)[launches].sum()
+    assert waiting_s / step.ready_s[0] == pytest.approx(3 / 11, abs=0.02)
+
+
+def test_the_slow_gpu_has_the_shortest_time_and_its_victims_are_late_elsewhere():
+    spec = JobSpec(tensor=2, fault="slow_gpu", culprits=[2], duration_s=3)
+    pids = [process.pid for process in Cluster(spec).processes]
+    late = defaultdict(Counter)
+    for group in collectives(records(spec)):
+        fastest = min(group, key=lambda row: row["exec_us"])
+        if max(row["exec_us"] for row in group) > 2 * fastest["exec_us"]:
+            late[fastest["comm_name"]][pids.index(fastest["pid"])] += 1
+    assert late["tensor"].most_common(1)[0][0] == 2
+    assert set(late["data"]) == {2, 3}
+
+
+def test_overlap_hides_a_slow_fabric():
+    def cost(gradients):
+        return ground_truth(JobSpec(gpus=16, layers=8, gradients=gradients, fault="slow_fabric", factor=2))
+
+    assert cost("overlap").lost_share < cost("blocking").lost_share / 4
+
+
+@every_layout
+@pytest.mark.parametrize("fault", ["slow_gpu", "late_cpu", "all_slow"])
+def test_the_true_share_is_what_the_steps_show(layout, fault):
+    spec = JobSpec(fault=fault, factor=2, onset_s=5, end_s=15, duration_s=20, **layout)
+    lengths = defaultdict(list)
+    run = steps(spec)
+    for step, following in pairwise(run):
+        lengths[step.faulty].append(following.began_s - step.began_s)
+    truth = ground_truth(spec)
+    assert truth.lost_share == pytest.approx(1 - median(lengths[False]) / median(lengths[True]), abs=0.02)
+    assert truth.lost_share > 0.1
+    assert 5 <= (truth.onset_at - spec.start).total_seconds() < 5.6
+    assert not run[-1].faulty
+    assert truth.pages == (fault != "all_slow")
+
+
+def test_each_of_two_slow_gpus_keeps_its_full_share():
+    truth = ground_truth(JobSpec(fault="slow_gpu", culprits=[1, 6]))
+    assert [at.lost_share for at in truth.culprits] == pytest.approx([truth.lost_share] * 2, abs=0.02)
+
+
+def test_a_slow_host_is_all_of_its_gpus():
+    truth = ground_truth(JobSpec(gpus_per_host=4, fault="slow_host", culprits=[5]))
+    assert [(at.rank, at.host) for at in truth.culprits] == [(rank, "sim-02") for rank in range(4, 8)]
+
+
+@pytest.mark.parametrize(("fault", "enqueued_late"), [("late_cpu", True), ("slow_gpu", False)])
+def test_verbose_records_tell_a_late_cpu_from_a_slow_gpu(fault, enqueued_late):
+    spec = JobSpec(gpus=2, fault=fault, culprits=[1], verbose=True, duration_s=2)
+    peer, culprit = sorted(collectives(records(spec))[1], key=lambda row: row["rank"])
+    lateness_us = peer["exec_us"] - culprit["exec_us"]
+    assert lateness_us > 150_000
+    assert (culprit["queue_us"] - peer["queue_us"] < lateness_us / 2) == enqueued_late
+
+
+def test_a_slow_nic_slows_only_the_transfers_that_cross_it():
+    def transfers(**fault):
+        fastest = defaultdict(list)
+        for group in collectives(records(JobSpec(gpus=16, tensor=4, duration_s=2, **fault))):
+            fastest[group[0]["comm"]].append(min(row["exec_us"] for row in group))
+        return {comm: median(times) for comm, times in fastest.items()}
+
+    healthy, slow = transfers(), transfers(fault="slow_nic", factor=3)
+    assert sorted(round(slow[comm] / healthy[comm]) for comm in healthy) == [1] * 7 + [3]
+    assert ground_truth(JobSpec(gpus=16, tensor=4, fault="slow_nic")).verdict == "slow_link"
+    assert ground_truth(JobSpec(gpus=16, fault="slow_nic")).verdict == "fabric"
+
+
+@every_layout
+def test_a_stall_is_silence_from_live_processes(layout):
+    spec = JobSpec(fault="stall", onset_s=2, duration_s=10, **layout)
+    *live, end = batches(spec)
+    assert [bool(batch.rows) for batch in live[:2] + live[4:]] == [True] * 2 + [False] * 6
+    assert len(live[-1].marks[0].alive) == spec.gpus
+    assert end.marks[0].event_us == END_US
+
+
+@pytest.mark.parametrize("name", get_args(Disturbance))
+def test_a_disturbance_costs_time_and_deserves_no_page(name):
+    calm = JobSpec(gpus=16, pipeline=2, microbatches=2, duration_s=30, pause_every_s=10)
+    disturbed = calm.model_copy(update={"disturbances": [name]})
+    assert len(steps(disturbed)) < len(steps(calm))
+    assert not ground_truth(disturbed).pages
+
+
+def test_marks_hold_under_skew_and_batching_changes_nothing():
+    spec = JobSpec(gpus_per_host=2, gradients="fsdp", skew_s=5, loss=0.2, duration_s=5, dump_every_s=0.7)
+    mark_us = 0
+    for batch in batches(spec, batch_s=0.3):
+        if batch.rows:
+            assert batch.rows["collectives"]["ts"].cast("int64").to_numpy().min() >= mark_us
+        mark_us = batch.marks[0].event_us
+    rows = records(spec, 0.3)
+    assert rows == records(spec, 100)
+    for pid in {row["pid"] for row in rows}:
+        times = [row["ts"] for row in rows if row["pid"] == pid]
+        assert times == sorted(times)
+    firsts = {row["host"]: row["ts"] for row in reversed(rows)}.values()
+    assert max(firsts) - min(firsts) > 2e6
+
+
+def test_lost_records_are_a_share_of_the_same_job():
+    whole = JobSpec(gradients="fsdp", duration_s=10)
+
+    def kept(spec):
+        return {(row["member"], row["op"], row["seq"], row["exec_us"]) for row in records(spec)}
+
+    everything, half = kept(whole), kept(whole.model_copy(update={"loss": 0.5}))
+    assert half < everything
+    assert len(half) / len(everything) == pytest.approx(0.5, abs=0.04)
+
+
+def test_gpus_differ_a_little_and_lastingly():
+    times = defaultdict(list)
+    for row in records(JobSpec(spread=0.05, jitter=0)):
+        times[row["rank"]].append(row["exec_us"])
+    assert all(max(own[1:]) < 1.01 * min(own[1:]) for own in times.values())
+    assert max(map(mean, times.values())) > 1.2 * min(map(mean, times.values()))
+
+
+def test_one_communicator_of_16384_ranks():
+    tables = [
+        batch.rows["collectives"] for batch in batches(JobSpec(gpus=16_384, duration_s=0.1)) if batch.rows
+    ]
+    ranks = np.concatenate([table["rank"].to_numpy() for table in tables])
+    assert sorted(ranks.tolist()) == list(range(16_384))
+    assert tables[0]["nnodes"][0].as_py() == 2048
+
+
+def test_the_demo_is_small_and_has_one_culprit():
+    assert sum(len(table) for batch in batches(DEMO) for table in batch.rows.values()) < 150_000
+    truth = ground_truth(DEMO)
+    assert (truth.verdict, len(truth.culprits)) == ("late_rank", 1)
