@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from laterank.producers.disk import Disk, FileKey, is_within, key_of
+from laterank.producers.disk import Disk, Entries, FileKey, is_within, key_of
 from laterank.producers.names import pod_of
 
-# A folder that holds one of these is laterank's own: an agent's state, or an embedded store.
-STATE_LOCK = "laterank-agent.lock"
-_OWN_FOLDER_MARKS = {STATE_LOCK, "laterank-store"}
+STATE_FILE_STEM = "laterank-positions"
+# An agent's state, editors' swap files, and NFS's name for a file that was deleted while open.
+_SKIPPED_FILES = re.compile(rf"{STATE_FILE_STEM}\.\w+|\..+\.sw[op]|\.nfs[0-9a-f]{{8,}}")
 _SKIPPED_FOLDERS = {".git", ".snapshot", ".zfs", "__pycache__", "node_modules", "site-packages"}
-# Editors' swap files, and NFS's name for a file that was deleted while open.
-_TEMPORARY = re.compile(r"\.nfs[0-9a-f]{8,}|\..+\.sw[op]")
+# An embedded store holds NCCL's messages too. Logs may share its folder, but not its subfolders.
+_STORE_MARKER = "laterank-store"
 _MAX_DEPTH = 32
 # Of many folders, those that have been quiet are looked at less often. Each is listed afresh now and then.
 _MANY_FOLDERS = 100
@@ -42,6 +42,7 @@ class _Place:
     due_s: float = 0.0
     listed_s: float = 0.0
     settled: bool = False
+    entries: Entries = field(default_factory=dict)
     files: dict[FileKey, Found] = field(default_factory=dict)
     folders: dict[str, "_Place"] = field(default_factory=dict)
     # Why entries were passed over, by path.
@@ -108,16 +109,17 @@ class Discovery:
         elif place.depth > _MAX_DEPTH:
             listed.skipped[place.path] = f"it is more than {_MAX_DEPTH} folders deep. Name it as a PATH"
         else:
-            entries = self._disk.entries(place.path, place.key or key_of(status))
-            if not any(name in _OWN_FOLDER_MARKS for name, _ in entries):
-                for name, entry in entries:
+            place.entries = self._disk.entries(place.path, place.key or key_of(status), place.entries)
+            is_store = any(name == _STORE_MARKER for name, _, _ in place.entries)
+            for (name, _, _), entry in place.entries.items():
+                if not is_store or (stat.S_ISREG(entry.st_mode) and name not in (_STORE_MARKER, "status")):
                     self._sort_entry(place, listed, name, entry)
         self._replace(place, listed)
 
     def _sort_entry(self, place: _Place, listed: _Place, name: str, status: os.stat_result) -> None:
         path = f"{place.path.rstrip('/')}/{name}"
         if stat.S_ISREG(status.st_mode):
-            if not _TEMPORARY.fullmatch(name):
+            if not _SKIPPED_FILES.fullmatch(name):
                 listed.files.setdefault(key_of(status), Found(path, status))
         elif stat.S_ISDIR(status.st_mode):
             if name not in _SKIPPED_FOLDERS:

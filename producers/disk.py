@@ -4,7 +4,9 @@ A call into a dead NFS or Lustre mount cannot be interrupted. So the tailer's wo
 `supervise` leaves behind when one call takes too long, and that folder is refused until the call returns.
 """
 
+import contextlib
 import errno
+import functools
 import os
 import resource
 import stat
@@ -17,8 +19,9 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 # Device and inode. Ranks can open with the same banner, so content does not tell open files apart.
 FileKey = tuple[int, int]
+# By name, inode, and whether it is a folder.
+Entries = dict[tuple[str, int, bool], os.stat_result]
 
-HUNG_AFTER_S = 10.0
 MAX_OPEN_FILES = 512
 _FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
 
@@ -36,8 +39,8 @@ def is_within(path: str, folder: str) -> bool:
 
 
 class Disk:
-    def __init__(self, roots: Sequence[str]) -> None:
-        self._roots = roots
+    def __init__(self, roots: Sequence[str], hung_after_s: float) -> None:
+        self._roots, self._hung_after_s = roots, hung_after_s
         soft_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._max_open = MAX_OPEN_FILES if soft_limit < 0 else max(4, min(MAX_OPEN_FILES, soft_limit // 4))
         # Least recently read first.
@@ -63,13 +66,13 @@ class Disk:
         worker.start()
         watched, since_s = None, 0.0
         while True:
-            worker.join(HUNG_AFTER_S / 10)
+            worker.join(self._hung_after_s / 10)
             if not worker.is_alive():
                 break
             with self._lock:
                 if self._running is not watched:
                     watched, since_s = self._running, time.monotonic()
-                elif watched and time.monotonic() - since_s >= HUNG_AFTER_S:
+                elif watched and time.monotonic() - since_s >= self._hung_after_s:
                     watched.append(self._mount_or_root(watched[0]))
                     self._hung = [*self._hung, watched[1]]
                     self._running = None
@@ -113,8 +116,22 @@ class Disk:
         self._descriptors[key] = descriptor
         return descriptor
 
-    def entries(self, path: str, key: FileKey) -> list[tuple[str, os.stat_result]]:
-        return self.call(path, _entries, path, key)
+    def entries(self, path: str, key: FileKey, known: Entries) -> Entries:
+        """Lists a folder. Only the entries that are not `known` are looked up, each in a call of its own."""
+        descriptor = self.call(path, _open, path, key)
+        look_up = functools.partial(os.stat, dir_fd=descriptor, follow_symlinks=False)
+        entries = {}
+        try:
+            for entry in self.call(path, _names, descriptor):
+                status = known.get(entry)
+                with contextlib.suppress(FileNotFoundError):
+                    same = status and status.st_dev == key[0] and stat.S_ISREG(status.st_mode)
+                    entries[entry] = (
+                        status if status and same else self.call(f"{path}/{entry[0]}", look_up, entry[0])
+                    )
+        finally:
+            os.close(descriptor)
+        return entries
 
     def is_open(self, key: FileKey) -> bool:
         return key in self._descriptors
@@ -154,16 +171,6 @@ def _open(path: str, key: FileKey) -> int:
     return descriptor
 
 
-def _entries(path: str, key: FileKey) -> list[tuple[str, os.stat_result]]:
-    descriptor = _open(path, key)
-    found = []
-    try:
-        with os.scandir(descriptor) as listing:
-            for entry in listing:
-                try:
-                    found.append((entry.name, entry.stat(follow_symlinks=False)))
-                except FileNotFoundError:
-                    continue
-    finally:
-        os.close(descriptor)
-    return sorted(found, key=lambda item: item[0])
+def _names(descriptor: int) -> list[tuple[str, int, bool]]:
+    with os.scandir(descriptor) as listing:
+        return sorted((entry.name, entry.inode(), entry.is_dir(follow_symlinks=False)) for entry in listing)

@@ -25,6 +25,8 @@ from laterank.producers.processes import Process, ProcessTable
 from laterank.producers.roster import Roster
 from laterank.producers.sources import FileSource
 
+# A follower tries a hung folder again, and other jobs are waiting. One pass has only the one chance.
+HUNG_AFTER_S, HUNG_IN_BACKLOG_AFTER_S = 5.0, 60.0
 _HEARTBEAT_S = 4.0
 # A job's files share a poll's bytes, within these bounds for one read.
 _FIRST_SLICE_BYTES, _LEAST_SLICE_BYTES, _MOST_SLICE_BYTES = 8 << 10, 16 << 10, 1 << 20
@@ -53,7 +55,7 @@ class Tailer:
         self._options, self._follow, self._poll_bytes, self._clock = options, follow, poll_bytes, clock
         self._resumable = state is not None
         self._roots = list(dict.fromkeys(os.path.abspath(path) for path in paths if str(path) != "-"))  # noqa: PTH100
-        self._disk = Disk(self._roots)
+        self._disk = Disk(self._roots, HUNG_AFTER_S if follow else HUNG_IN_BACKLOG_AFTER_S)
         self.processes = ProcessTable(self._disk, options.node)
         self._roster = Roster(self._roots, options, self._disk, self.processes, state or {})
         self.node = options.node or self.processes.hostname
@@ -70,6 +72,8 @@ class Tailer:
         self._looked_s = self._beat_s = -math.inf
         self.finished = self.idle = self.found_nccl = False
         self.bytes_read = 0
+        # Changes whenever `state()` may have.
+        self.revision = 0
         if any(str(path) == "-" for path in paths):
             if sys.stdin is None or sys.stdin.isatty():
                 raise BadInput(
@@ -239,6 +243,7 @@ class Tailer:
         self.bytes_read += max(0, file.source.cursor - cursor)
         if origin and not file.origin:  # It was rewritten, and this is the end of its earlier text.
             self._outbox.add(extracted, origin, file.source.path, self._options.node)
+            self._ship(file, Extracted(), now_s)
         else:
             self._ship(file, extracted, now_s)
         if not file.pending and not self._follow:
@@ -254,6 +259,7 @@ class Tailer:
         self._ship(file, extracted, now_s)
 
     def _ship(self, file: LogFile, extracted: Extracted, now_s: float) -> None:
+        self.revision += 1
         has_text = bool(extracted.pieces or extracted.refusals)
         if has_text:
             origin = self._roster.settle_origin(file, extracted.writers, now_s)

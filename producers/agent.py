@@ -1,0 +1,181 @@
+"""The node agent's loop: read, publish, wait for Kafka's word, and only then save the position."""
+
+import contextlib
+import json
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from laterank.errors import BadInput, LaterankError, Unavailable
+from laterank.frames import Frame
+from laterank.producers.checkpoint import Checkpoint
+from laterank.producers.health.sampler import HealthSampler
+from laterank.producers.metrics import NcclMetrics
+from laterank.producers.publisher import Publisher
+from laterank.producers.tailer import Tailer
+from laterank.service import Monitor, retrying, stop_event
+from laterank.wire import encode_frame
+
+if TYPE_CHECKING:
+    from laterank.commands.tail import TailOptions
+
+log = logging.getLogger(__name__)
+
+# All that is held in memory: nothing more is read until Kafka has taken it.
+_POLL_BYTES = 2 << 20
+_SAVE_INTERVAL_S = 5.0
+# With --once, a broker that stops answering midway gets this long to come back.
+_ONCE_PATIENCE_S = 30.0
+_MAX_PROBLEMS_SAID = 10
+
+
+def run_agent(options: "TailOptions") -> int:
+    # A position stands for what was sent, and these decide what is sent and where.
+    scope = json.dumps([options.topic_prefix, options.own_files, options.sample])
+    stop = stop_event()
+    with Checkpoint(options.state, scope) as checkpoint, Monitor("tail", options) as monitor:
+        tailer = Tailer(
+            options.paths,
+            options,
+            follow=not options.once,
+            state=checkpoint.load(),
+            name=str(options.state.resolve()),
+            poll_bytes=_POLL_BYTES,
+        )
+        publisher = Publisher(options, tailer.agent)
+        with contextlib.closing(tailer), contextlib.closing(publisher):
+            Agent(options, tailer, publisher, checkpoint, monitor, stop).run()
+    return 0
+
+
+class Agent:
+    def __init__(
+        self,
+        options: "TailOptions",
+        tailer: Tailer,
+        publisher: Publisher,
+        checkpoint: Checkpoint,
+        monitor: Monitor,
+        stop: threading.Event,
+    ) -> None:
+        self._options, self._tailer, self._publisher = options, tailer, publisher
+        self._checkpoint, self._monitor, self._stop = checkpoint, monitor, stop
+        self._metrics = NcclMetrics(monitor.registry) if options.metrics else None
+        self._health = HealthSampler() if options.health and not options.once else None
+        self._said: set[str] = set()
+        self._lines = self._sent_bytes = 0
+        self._saved_s, self._saved_revision = time.monotonic(), 0
+        self._reviewed_s = -math.inf
+        self._save_failed = False
+        monitor.lag_s.set_function(lambda: tailer.lag_s)
+
+    def run(self) -> None:
+        tailer, options = self._tailer, self._options
+        if options.once:
+            self._publisher.connect()
+        elif not self._insist(self._publisher.connect):
+            return
+        else:
+            log.info("following %s as %s", ", ".join(map(str, options.paths[:3])), tailer.node)
+        if self._health:
+            self._health.start(self._stop)
+        self._monitor.ready = True
+        while not tailer.finished:
+            # After SIGTERM, one more pass takes what was written since the last.
+            stopping = self._stop.is_set()
+            started_s = time.monotonic()
+            for frame in tailer.poll():
+                self._queue(frame)
+            if not self._insist(self._publisher.deliver):
+                break
+            # Reached only after Kafka has acknowledged all that the position covers.
+            if stopping or tailer.finished or started_s - self._saved_s >= _SAVE_INTERVAL_S:
+                self._save()
+            if stopping:
+                break
+            self._monitor.beat()
+            if not options.once and started_s - self._reviewed_s >= _SAVE_INTERVAL_S:
+                self._review(started_s)
+            if tailer.idle and not tailer.finished:
+                self._stop.wait(options.poll_interval_s - (time.monotonic() - started_s))
+        if options.once:
+            self._conclude()
+
+    def _queue(self, frame: Frame) -> None:
+        if self._health and frame.header.heartbeat:
+            frame.header.health = self._health.take()
+        messages = encode_frame(frame)
+        self._publisher.add(messages)
+        lines = frame.text.count(b"\n")
+        self._lines += lines
+        self._sent_bytes += sum(map(len, messages))
+        self._monitor.records.inc(lines)
+        self._monitor.bytes.inc(len(frame.text))
+        self._monitor.rejects.inc(len(frame.header.refusals))
+        if self._metrics:
+            self._metrics.count(frame)
+
+    def _insist(self, call: Callable[[], object]) -> bool:
+        """False if told to stop first."""
+        give_up_s = time.monotonic() + _ONCE_PATIENCE_S
+
+        def attempt() -> bool:
+            try:
+                call()
+            except Unavailable as error:
+                if self._options.once and time.monotonic() > give_up_s:
+                    raise LaterankError(f"{error} Then run this again: it resumes.") from None
+                self._tailer.keep_watch()
+                raise
+            return True
+
+        return retrying(attempt, self._stop, self._monitor) is not None
+
+    def _save(self) -> None:
+        self._saved_s = time.monotonic()
+        if self._saved_revision == self._tailer.revision:
+            return
+        try:
+            self._checkpoint.save(self._tailer.state())
+        except Unavailable as error:
+            if self._options.once:
+                raise
+            # Shipping goes on: a full disk is when the operator most wants the data.
+            if not self._save_failed:
+                log.warning("%s", error)
+            self._monitor.errors.inc()
+            self._save_failed = True
+        else:
+            self._saved_revision, self._save_failed = self._tailer.revision, False
+
+    def _review(self, now_s: float) -> None:
+        tailer, first = self._tailer, self._reviewed_s == -math.inf
+        self._reviewed_s = now_s
+        if first and tailer.idle and not tailer.found_nccl:
+            log.warning("%s Waiting for it.", tailer.no_data_message())
+            self._said = set(tailer.problems[:1])
+        self._say_problems()
+        if metrics := self._metrics:
+            tailer.supervised(lambda: metrics.list_processes(tailer.live_processes(), tailer.processes))
+
+    def _say_problems(self) -> None:
+        problems = self._tailer.problems
+        new = [problem for problem in problems if problem not in self._said]
+        for problem in new[:_MAX_PROBLEMS_SAID]:
+            log.warning("%s", problem)
+        if len(new) > _MAX_PROBLEMS_SAID:
+            log.warning(
+                "%d more files were passed over. `laterank doctor` lists them.", len(new) - _MAX_PROBLEMS_SAID
+            )
+        self._said = set(problems)
+
+    def _conclude(self) -> None:
+        if not self._tailer.finished:
+            raise LaterankError("stopped before the end of the files. Run this again: it resumes.")
+        if not self._tailer.found_nccl:
+            raise BadInput(self._tailer.no_data_message())
+        self._say_problems()
+        print(f"Shipped {self._lines:,} lines to {self._options.kafka}, in {self._sent_bytes:,} bytes.")

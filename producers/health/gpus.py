@@ -1,0 +1,86 @@
+"""Reads NVIDIA GPUs through NVML, where its library and the nvidia-ml-py package are present."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from laterank.frames import HealthSample
+
+# NVML's bits. Idleness and display clocks are left out: neither slows a busy GPU.
+_THROTTLE_REASONS = {
+    0x02: "application_clocks",
+    0x04: "sw_power_cap",
+    0x08: "hw_slowdown",
+    0x10: "sync_boost",
+    0x20: "sw_thermal",
+    0x40: "hw_thermal",
+    0x80: "hw_power_brake",
+}
+
+
+def open_nvml() -> Any | None:
+    try:
+        import pynvml
+    except ImportError:
+        return None
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    return pynvml
+
+
+def read_gpus(nvml: Any) -> Iterator[HealthSample]:
+    for index in range(_ask(nvml, nvml.nvmlDeviceGetCount) or 0):
+        try:
+            gpu = nvml.nvmlDeviceGetHandleByIndex(index)
+            pci = nvml.nvmlDeviceGetPciInfo(gpu)
+        except nvml.NVMLError:  # It has fallen off the bus, or a cgroup hides it.
+            continue
+        device = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
+        yield HealthSample(device=device, metric="index", value=index)
+        for metric, question in _questions(nvml, gpu).items():
+            answer = _ask(nvml, question)
+            if isinstance(answer, str):
+                yield HealthSample(device=device, metric=metric, text=answer)
+            elif answer is not None:
+                yield HealthSample(device=device, metric=metric, value=answer)
+
+
+def _ask(nvml: Any, question: Callable[[], Any]) -> Any:
+    try:
+        return question()
+    except nvml.NVMLError:  # Each model supports a different subset.
+        return None
+
+
+def _questions(nvml: Any, gpu: Any) -> dict[str, Callable[[], Any]]:
+    def ecc_errors(kind: int) -> Any:
+        return nvml.nvmlDeviceGetTotalEccErrors(gpu, kind, nvml.NVML_VOLATILE_ECC)
+
+    def throttle() -> str:
+        # Drivers from 535 on have the first name, and older ones only the second.
+        bits = _ask(nvml, lambda: nvml.nvmlDeviceGetCurrentClocksEventReasons(gpu))
+        bits = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu) if bits is None else bits
+        return ",".join(name for bit, name in _THROTTLE_REASONS.items() if bits & bit) or "none"
+
+    def pids() -> str:
+        running = nvml.nvmlDeviceGetComputeRunningProcesses(gpu)
+        return ",".join(map(str, sorted(process.pid for process in running)))
+
+    return {
+        "name": lambda: nvml.nvmlDeviceGetName(gpu),
+        "driver": nvml.nvmlSystemGetDriverVersion,
+        "sm_clock_mhz": lambda: nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM),
+        "sm_clock_max_mhz": lambda: nvml.nvmlDeviceGetMaxClockInfo(gpu, nvml.NVML_CLOCK_SM),
+        "memory_clock_mhz": lambda: nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_MEM),
+        "temperature_c": lambda: nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
+        "power_w": lambda: round(nvml.nvmlDeviceGetPowerUsage(gpu) / 1000),
+        "power_limit_w": lambda: nvml.nvmlDeviceGetEnforcedPowerLimit(gpu) / 1000,
+        "power_default_limit_w": lambda: nvml.nvmlDeviceGetPowerManagementDefaultLimit(gpu) / 1000,
+        "pcie_width": lambda: nvml.nvmlDeviceGetCurrPcieLinkWidth(gpu),
+        "pcie_max_width": lambda: nvml.nvmlDeviceGetMaxPcieLinkWidth(gpu),
+        "ecc_corrected": lambda: ecc_errors(nvml.NVML_MEMORY_ERROR_TYPE_CORRECTED),
+        "ecc_uncorrected": lambda: ecc_errors(nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED),
+        "throttle": throttle,
+        "pids": pids,
+    }

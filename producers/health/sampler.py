@@ -1,0 +1,56 @@
+"""Samples the node's NICs and GPUs, and passes on little more than what has changed."""
+
+import math
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from laterank.frames import HealthSample
+from laterank.producers.health.gpus import open_nvml, read_gpus
+from laterank.producers.health.infiniband import read_ports
+
+INTERVAL_S = 30.0
+# Every reading is repeated this often, so that a query need look back no further.
+REPEAT_S = 300.0
+
+
+class HealthSampler:
+    def __init__(self, sysfs: Path = Path("/sys/class/infiniband"), nvml: Any | None = None) -> None:
+        self._sysfs, self._nvml = sysfs, nvml
+        self._last: dict[tuple[str, str], HealthSample] = {}
+        # Only the latest of each reading waits, however long Kafka is away.
+        self._untaken: dict[tuple[str, str], HealthSample] = {}
+        self._repeated_s = -math.inf
+        self._lock = threading.Lock()
+
+    def start(self, stop: threading.Event) -> None:
+        """In a thread of its own: a sick GPU can block NVML for good, and the logs must keep flowing."""
+        threading.Thread(target=self._run, args=(stop,), name="health", daemon=True).start()
+
+    def sample(self, now_s: float) -> None:
+        if now_s - self._repeated_s >= REPEAT_S:
+            self._last, self._repeated_s = {}, now_s
+            # The driver may be loaded after the agent has started.
+            self._nvml = self._nvml or open_nvml()
+        self._keep(list(read_ports(self._sysfs)))
+        if self._nvml:
+            self._keep(list(read_gpus(self._nvml)))
+
+    def take(self) -> list[HealthSample]:
+        with self._lock:
+            samples, self._untaken = list(self._untaken.values()), {}
+        return samples
+
+    def _keep(self, samples: list[HealthSample]) -> None:
+        with self._lock:
+            for sample in samples:
+                key = (sample.device, sample.metric)
+                if self._last.get(key) != sample:
+                    self._last[key] = self._untaken[key] = sample
+
+    def _run(self, stop: threading.Event) -> None:
+        while True:
+            self.sample(time.monotonic())
+            if stop.wait(INTERVAL_S):
+                return

@@ -1,0 +1,100 @@
+"""Sends one agent's messages to its partition of the raw topic, in order, and waits for the brokers' word."""
+
+import time
+from collections import deque
+from typing import TYPE_CHECKING
+
+from laterank.errors import Unavailable
+from laterank.kafka import KafkaOptions, client_config, ensure_topics, partition_of, unreachable
+
+if TYPE_CHECKING:
+    from confluent_kafka import KafkaError, Message, Producer
+
+# Without an answer for this long, Kafka counts as unavailable. Short enough to exit within 10 s of SIGTERM.
+_ANSWER_S = 5.0
+
+
+class Publisher:
+    def __init__(self, options: KafkaOptions, agent: str) -> None:
+        self._options, self._agent = options, agent
+        self._producer: Producer | None = None
+        self._topic, self._partition = "", 0
+        # Oldest first. The first `_queued` of them are with the client, which retries them by itself.
+        self._unconfirmed: deque[bytes] = deque()
+        self._queued = 0
+        self._refusal: str | None = None
+        self._cause = "no answer"
+
+    def add(self, messages: list[bytes]) -> None:
+        self._unconfirmed += messages
+
+    def connect(self) -> "Producer":
+        """Raises Unavailable."""
+        from confluent_kafka import Producer
+
+        if self._producer is None:
+            topics = ensure_topics(self._options)
+            self._topic, self._partition = topics.raw, partition_of(self._agent, topics.partitions)
+            settings = {
+                # A mark must never overtake the text that it covers, nor follow a gap.
+                "enable.idempotence": True,
+                "enable.gapless.guarantee": True,
+                "message.timeout.ms": 0,
+                "linger.ms": 0,
+                "allow.auto.create.topics": False,
+                "error_cb": self._note,
+                "on_delivery": self._confirm,
+            }
+            self._producer = Producer(client_config(self._options) | settings)
+            self._queued, self._refusal = 0, None
+        return self._producer
+
+    def deliver(self) -> None:
+        """Returns once all that was added is acknowledged. Raises Unavailable; call it again to go on."""
+        from confluent_kafka import KafkaException
+
+        producer = self.connect()
+        try:
+            for message in list(self._unconfirmed)[self._queued :]:
+                producer.produce(self._topic, message, self._agent.encode(), partition=self._partition)
+                self._queued += 1
+            deadline_s = time.monotonic() + _ANSWER_S
+            while self._unconfirmed and not self._refusal:
+                waiting = len(self._unconfirmed)
+                producer.poll(0.25)
+                if len(self._unconfirmed) < waiting:
+                    deadline_s = time.monotonic() + _ANSWER_S
+                elif time.monotonic() > deadline_s:
+                    raise unreachable(self._options, self._cause)
+        except KafkaException as error:
+            self._refusal = self._refusal or error.args[0].str()
+        if self._refusal:
+            # A new client starts again from the first message that was not confirmed.
+            self.close()
+            raise Unavailable(
+                f"Kafka refuses messages for {self._topic}: {self._refusal.rstrip('.')}. "
+                "Check the topic, and that this user may write to it."
+            )
+        self._cause = "no answer"
+
+    def close(self) -> None:
+        if self._producer is not None:
+            self._refusal = self._refusal or "closed"
+            self._producer.purge(blocking=False)
+            self._producer.poll(0)
+            self._producer = None
+
+    def _confirm(self, error: "KafkaError | None", _message: "Message") -> None:
+        if error:
+            self._refusal = self._refusal or error.str()
+        elif not self._refusal:
+            self._unconfirmed.popleft()
+            self._queued -= 1
+
+    def _note(self, error: "KafkaError") -> None:
+        from confluent_kafka import KafkaError
+
+        if error.fatal():
+            self._refusal = self._refusal or error.str()
+        elif error.code() != KafkaError._ALL_BROKERS_DOWN:
+            self._cause = error.str()
