@@ -2,40 +2,62 @@
 
 import json
 import re
+from io import BytesIO
 from typing import Any
 
 import xxhash
 
 from laterank.producers.sift import limits
 from laterank.producers.sift.output import Collector, Place
-from laterank.producers.sift.wrappers import LAUNCHERS
 
-# A line as the plugin writes it; the group is `HOST","pid":PID`. Only the outline is checked, with the
-# "anything but one byte" loops that are the fastest in `re`. The decoder checks the rest.
-_REGULAR = re.compile(
-    rb'\{"header":\{"id":"[^{]*+(?<=\},"metadata":)'
-    rb'\{"inspector_[^,]*+,[^,]*+,[^,]*+,[^,]*+,"hostname":"([^}]*+)'
-    rb'\},"(?:coll_perf|p2p_perf|dump_stats)":\{[^{]*+'
-    rb'(?:(?<=[\d"]\}\}\n)|(?<="event_trace_sn":)[^\n]*+(?<=\]\}\}\})\n)'
-)
-_REGULAR_LINES = re.compile(rb"(?m)^" + _REGULAR.pattern)
-_WRITER = re.compile(rb'([^".]*+)[^"]*+","pid":(\d{1,10})')
+_OPENING = b'{"header":{"id":"0x'
+_WRITER = re.compile(rb',"hostname":"([^".\\]*+)[^"\\]*+","pid":(\d{1,10})\},"')
 _TS = re.compile(rb'"dump_timestamp_us":(\d{15,16})[,}]')
-_OPERATION = re.compile(rb'"id":"([^"]*+)".*?"(?:coll|p2p)":"(\w++)".*?_sn":(\d++)')
+# The communicator, the op and the sequence number.
+_IDENTITY = [
+    re.compile(part) for part in (rb'"id":"[^"]*+"', rb'"(?:coll|p2p)":"\w++"', rb'"(?:coll|p2p)_sn":\d++')
+]
 _STATS_KEY = b',"dump_stats":'
-_FIRST_KEY = rb'"(?:header|metadata|coll_perf|p2p_perf|dump_stats)"\s*+:'
-_START = re.compile(rb"\{\s*+" + _FIRST_KEY)
+_START = re.compile(rb'\{\s*+"(?:header|metadata|coll_perf|p2p_perf|dump_stats)"\s*+:')
 # Names that no application's own JSON is likely to have, and the opening of a record cut short.
 _TELLTALE = re.compile(
-    rb'"(?:inspector_output_format_version|dump_timestamp_us|n_ranks":\s*+\d++,\s*+"nnodes'
-    rb"|(?:coll|p2p)_(?:perf|sn|msg_size_bytes|exec_time_us|timing_source|algobw_gbs|busbw_gbs)"
-    rb'|kernel_(?:start|stop|record)_(?:ts|sn))"|\{\s*+"header":\s*+\{\s*+"id":\s*+"0x'
+    rb'"(?:(?:inspector_output_format_version|dump_timestamp_us|n_ranks":\s*+\d++,\s*+"nnodes'
+    rb"|(?:coll|p2p)_(?:perf|sn|msg_size_bytes|exec_time_us|timing_source|algobw_gbs|busbw_gbs|records)"
+    rb'|kernel_(?:start|stop|record)_(?:ts|sn))"|header":\s*+\{\s*+"id":\s*+"0x)'
 )
-_JSON_LINE = re.compile(rb'["{}\]]|\[\s*+$')
+_LAUNCHERS = re.compile(rb"^(?:\[[\w-]++\]: ?| *+[\w.-]++: |\([^()]*pid=\d++[^()]*+\) )++")
+_JSON_LINE = re.compile(rb'["{}\]\d]|\[\s*+$')
 _DECODER = json.JSONDecoder()
+# Each failed try may read the whole line.
+_MAX_TRIES = 64
 
 _TORN = "the Inspector record is cut short or is not valid JSON"
 _ORPHAN = "the Inspector record has no header, and no dump_stats line before it lends one"
+
+
+def has_telltale(text: bytes) -> bool:
+    return bool(_TELLTALE.search(text))
+
+
+def _regular_writer(block: bytes, lines: int) -> tuple[str, int] | None:
+    """The writer, if each line has the outline of one record of its own. The decoder checks the rest.
+
+    Counting is several times faster than a regular expression, which would cost more than all else in the agent.
+    """
+    writer = _WRITER.search(block, 0, block.find(b"\n"))
+    if (
+        not (writer and block.startswith(_OPENING) and block.endswith(b"}}\n") and block.isascii())
+        or block.count(b"}}\n" + _OPENING) != lines - 1
+        or block.count(writer[0]) != lines
+    ):
+        return None
+    # JSON that is glued to a record brings more braces, and another ending.
+    plain = not block.endswith(b"]}}}\n") and len(block) - len(block.replace(b"{", b"")) == 4 * lines
+    if plain or block.count(_OPENING) == lines == block.count(b"}]}}}\n") + block.count(_STATS_KEY) * (
+        lines > 1
+    ):
+        return writer[1].decode(), int(writer[2])
+    return None
 
 
 class RecordSifter:
@@ -43,13 +65,13 @@ class RecordSifter:
         self._own_host = own_host
         self._sample = sample
         # The header and metadata of the last dump_stats line, as an object that is still open.
-        self._heading: bytes = state.get("heading", "").encode("latin-1")
+        self._heading: bytes = state.get("heading", "").encode()
         self._indented = bytearray(state.get("indented", "").encode("latin-1"))
         self._depth: int = state.get("depth", 0)
         self._opened_at = Place(*state.get("opened_at", (0, 0)))
 
     def state(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"heading": self._heading.decode("latin-1")} if self._heading else {}
+        state: dict[str, Any] = {"heading": self._heading.decode()} if self._heading else {}
         if self._indented:
             state["indented"] = self._indented.decode("latin-1")
             state |= {"depth": self._depth, "opened_at": list(self._opened_at)}
@@ -60,48 +82,39 @@ class RecordSifter:
         return not self._indented
 
     def take_regular(self, block: bytes, place: Place, lines: int, out: Collector) -> bool:
-        """Takes whole lines at once if all of them are as the plugin writes them."""
-        found = _REGULAR_LINES.findall(block)
-        if len(found) != lines or not block.isascii():
-            return False
-        if found.count(found[0]) != lines or (self._sample < 1 and lines > 1):
-            for text in block.split(b"\n")[:-1]:
-                self.take_regular(text + b"\n", place, 1, out)
-                place = Place(place.offset + len(text) + 1, place.line + 1)
-            return True
-        writer = _WRITER.fullmatch(found[0])
-        self._ship(block, (writer[1].decode(), int(writer[2])) if writer else None, place, lines, out)
-        return True
+        """Takes whole lines at once if all of them are as one process's plugin writes them."""
+        writer = _regular_writer(block, lines)
+        if writer:
+            self._ship(block, writer, place, lines, out)
+        return writer is not None
 
-    def take_line(self, text: bytes, place: Place, out: Collector) -> bool:
-        """True if the line was Inspector's, or may have been."""
-        body = text[LAUNCHERS.match(text).end() :].strip()  # type: ignore[union-attr]
-        if self._indented and self._continue(body, text, out):
-            return True
-        if body in (b"{", b"[{") or (
-            _START.match(body) and body.endswith(b"{") and not _TELLTALE.search(body)
-        ):
+    def take_line(self, text: bytes, place: Place, out: Collector) -> int:
+        """Returns how many records and refusals were placed on this line."""
+        if self.idle and b"{" not in text and b'"' not in text:
+            return 0
+        body = _LAUNCHERS.sub(b"", text).strip()
+        if self._indented and self._continue(body, out):
+            return 0
+        if body in (b"{", b"[{") or (body.endswith(b"{") and _START.match(body) and not has_telltale(body)):
             self._indented += body.lstrip(b"[")
             self._depth, self._opened_at = body.count(b"{"), place
-            return True
-        if not _TELLTALE.search(text) and b'"dump_stats"' not in text:
-            return False
-        if not self.take_regular(body + b"\n", place, 1, out):
-            self._take_json(text, place, out)
-        return True
+            return 0
+        if not has_telltale(text):
+            return 0
+        return 1 if self.take_regular(body + b"\n", place, 1, out) else self._take_json(text, place, out)
 
     def finish(self, out: Collector) -> None:
         text = bytes(self._indented)
         self._indented.clear()
-        if _TELLTALE.search(text) or b'"dump_stats"' in text:
+        if has_telltale(text):
             self._take_json(text, self._opened_at, out)
 
-    def _continue(self, body: bytes, text: bytes, out: Collector) -> bool:
+    def _continue(self, body: bytes, out: Collector) -> bool:
         """Adds a line to the indented object. False if the object broke off before it."""
         if not body:
             return True
         opens_another = body.startswith(b"{") and not self._indented.endswith((b"[", b"},", b":"))
-        if opens_another or body.startswith(b'{"header"') or b" NCCL " in text or not _JSON_LINE.match(body):
+        if opens_another or body.startswith(b'{"header"') or b" NCCL " in body or not _JSON_LINE.match(body):
             self.finish(out)
             return False
         self._indented += body
@@ -112,56 +125,53 @@ class RecordSifter:
             self._depth = depth
         return True
 
-    def _take_json(self, raw: bytes, place: Place, out: Collector) -> None:
+    def _take_json(self, raw: bytes, place: Place, out: Collector) -> int:
         """Takes every record in the text, and leaves what stands between them."""
         if limits.nests_too_deep(raw):
             out.refuse(place, limits.TOO_DEEP)
-            return
+            return 1
         # Latin-1 keeps positions equal in bytes and text.
         text = raw.decode("latin-1")
-        starts = sorted({raw.find(b"{"), *(start.start() for start in _START.finditer(raw))} - {-1})
-        done = index = 0
-        for start in starts:
-            if start < done:
+        done = index = failures = 0
+        for start in sorted({raw.find(b"{"), *(start.start() for start in _START.finditer(raw))} - {-1}):
+            if start < done or failures > _MAX_TRIES:
                 continue
-            try:
-                record, end = _DECODER.raw_decode(text, start)
-            except ValueError:
-                continue
-            if not _is_record(record):
+            found = _record_at(text, start)
+            if found is None:
+                failures += 1
                 continue
             if _TELLTALE.search(raw, done, start):
                 out.refuse(place.later(index), _TORN)
                 index += 1
-            self._take_record(json.loads(raw[start:end].decode(errors="replace")), place.later(index), out)
-            done, index = end, index + 1
+            self._take_record(found[0], place.later(index), out)
+            done, index = found[1], index + 1
         if _TELLTALE.search(raw, done):
             out.refuse(place.later(index), _TORN)
+            index += 1
+        return index
 
     def _take_record(self, record: dict[str, Any], place: Place, out: Collector) -> None:
         if "header" not in record and "metadata" not in record:
-            if not self._heading:
+            lender = _record_at(self._heading.decode() + "}", 0)
+            if lender is None:
                 out.refuse(place, _ORPHAN)
                 return
-            try:
-                record = json.loads(self._heading + b"}") | record
-            except (ValueError, RecursionError):
-                out.refuse(place, _ORPHAN)
-                return
+            record = lender[0] | record
         ordered = {key: record[key] for key in ("header", "metadata") if key in record} | record
         line = json.dumps(ordered, separators=(",", ":")).encode() + b"\n"
-        metadata = record.get("metadata")
-        host, pid = (
-            (metadata.get("hostname"), metadata.get("pid")) if isinstance(metadata, dict) else (None, None)
-        )
-        named = isinstance(host, str) and host.isprintable() and isinstance(pid, int)
-        self._ship(line, (host.partition(".")[0], pid) if named else None, place, 1, out)  # type: ignore[union-attr,arg-type]
+        writer = None
+        if isinstance(metadata := record.get("metadata"), dict):
+            host, pid = metadata.get("hostname"), metadata.get("pid")
+            if isinstance(host, str) and host.isprintable() and isinstance(pid, int):
+                writer = host.partition(".")[0], pid
+        self._ship(line, writer, place, 1, out)
 
     def _ship(
         self, text: bytes, writer: tuple[str, int] | None, place: Place, lines: int, out: Collector
     ) -> None:
-        """Keeps one writer's lines; when sampling, they come one at a time."""
-        if (stats := text.rfind(_STATS_KEY)) >= 0:
+        # Version 4.0 writes no dump_stats, which spares a pass over most data.
+        since = text.rfind(b"\n", 0, -1) + 1 if b'"v4.0"' in text[:256] else 0
+        if (stats := text.rfind(_STATS_KEY, since)) >= 0:
             self._heading = text[text.rfind(b"\n", 0, stats) + 1 : stats]
         if writer and self._own_host not in (None, writer[0]):
             return
@@ -169,20 +179,41 @@ class RecordSifter:
             out.sifted.writers.add(writer)
         if (ts_us := _last_ts_us(text)) is not None:
             out.saw_time(ts_us)
-        if self._sample == 1 or self._is_sampled(text):
+        if self._sample == 1:
             out.keep("inspector", text, place, lines)
+            return
+        offset = place.offset
+        for number, line in enumerate(BytesIO(text), place.line):
+            if _share(line) < self._sample:
+                out.keep("inspector", line, Place(offset, number))
+            offset += len(line)
 
-    def _is_sampled(self, line: bytes) -> bool:
-        operation = _OPERATION.search(line)
-        return not operation or xxhash.xxh3_64_intdigest(b" ".join(operation.groups())) < self._sample * 2**64
+
+def _share(line: bytes) -> float:
+    """From 0 to 1, and equal on all ranks of a collective. 0 for a record with no operation."""
+    parts = [found[0] for pattern in _IDENTITY if (found := pattern.search(line))]
+    return xxhash.xxh3_64_intdigest(b"".join(parts)) / 2**64 if len(parts) == 3 else 0.0
 
 
-def _is_record(value: dict[str, Any]) -> bool:
-    metadata = value.get("metadata")
-    if isinstance(metadata, dict) and "inspector_output_format_version" in metadata:
-        return True
-    bodies = (("coll_perf", "coll_sn"), ("p2p_perf", "p2p_sn"), ("dump_stats", "coll_records"))
-    return any(isinstance(value.get(kind), dict) and key in value[kind] for kind, key in bodies)
+def _record_at(text: str, start: int) -> tuple[dict[str, Any], int] | None:
+    """The record that starts here and its end. The text is bytes read as Latin-1."""
+    try:
+        value, end = _DECODER.raw_decode(text, start)
+        if not text.isascii():
+            value = json.loads(text[start:end].encode("latin-1").decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return None
+    marks = (
+        ("metadata", "inspector_output_format_version"),
+        ("metadata", "dump_timestamp_us"),
+        ("coll_perf", "coll_sn"),
+        ("p2p_perf", "p2p_sn"),
+    )
+    return (
+        (value, end)
+        if any(isinstance(value.get(part), dict) and key in value[part] for part, key in marks)
+        else None
+    )
 
 
 def _last_ts_us(text: bytes) -> int | None:

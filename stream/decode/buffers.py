@@ -1,12 +1,13 @@
 """Reads the same field of many lines at once, straight from their bytes."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
 Array = npt.NDArray[Any]
+_T = TypeVar("_T")
 
 # Numbers are read through a window that ends where they end, so text needs this margin on both sides.
 MARGIN = bytes(32)
@@ -86,3 +87,34 @@ def hexadecimals(text: Array, ends: Array, sizes: Array) -> tuple[Array, Array]:
     valid = ((halves[::2] | halves[1::2]) & np.uint64(0xF0 * _EVERY_BYTE) == 0) & (sizes > 0) & (sizes <= 16)
     pairs = nibbles.view("<u2")
     return ((pairs << 4) | (pairs >> 8)).astype(np.uint8).view(">u8").astype(np.uint64), valid
+
+
+def count_digits(text: Array, starts: Array) -> Array:
+    """How many digits follow each position; 0 if there are 16 or more."""
+    window = windows(text, "V16")[starts].view(np.uint8).reshape(-1, 16)
+    return np.asarray((window - np.uint8(_ZERO) > 9).argmax(axis=1))
+
+
+def distinct_numbers(values: Array) -> tuple[Array, list[int]]:
+    """Each value's index among the distinct values, and those in the order of their first appearance."""
+    encoded = pa.Array.from_buffers(pa.int64(), len(values), [None, pa.py_buffer(values)]).dictionary_encode()
+    return encoded.indices.to_numpy().astype(np.intp), encoded.dictionary.to_numpy().tolist()
+
+
+def recode(parts: list[tuple[list[_T], dict[str, Array]]], name: str) -> list[_T]:
+    """Each part's column indexes the part's own list. Makes them all index one list, and returns it."""
+    codes: dict[_T, int] = {}
+    for values, columns in parts:
+        columns[name] = np.array([codes.setdefault(value, len(codes)) for value in values], np.intp)[
+            columns[name]
+        ]
+    return list(codes)
+
+
+def join_in_order(parts: list[dict[str, Array]]) -> dict[str, Array]:
+    """Joins columns by rising `position`. All parts but the last follow one another already."""
+    columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[-1]}
+    if not len(parts[-1]["position"]):
+        return columns
+    order = np.argsort(columns["position"], kind="stable")
+    return {name: column[order] for name, column in columns.items()}

@@ -2,45 +2,75 @@
 
 from collections.abc import Sequence
 
-from laterank.frames import Frame, Kind
+from laterank.frames import Chunk, Frame, Kind
+from laterank.stream.decode.call_shapes import CallReader
 from laterank.stream.decode.columns import RareRows
+from laterank.stream.decode.debug import decode_debug
 from laterank.stream.decode.inspector import decode_inspector
+from laterank.stream.decode.processes import Processes
 from laterank.stream.decode.shapes import ShapeReader
 from laterank.stream.decode.text import Source, Text
 from laterank.tables import Rows
 
+_MAX_OFFSET = 2**62
+_BROKEN_CHUNK = "a frame's header does not fit its text; was it written by laterank tail?"
+
 
 class Decoder:
+    """A resent Inspector record gives its row again. A resent line of a debug log gives none, and leaves
+    the state as it is: its ordinal could not be told again, and its first row has already been handed out.
+    """
+
     def __init__(self) -> None:
         self._shapes = ShapeReader()
+        self._calls = CallReader()
+        self._processes = Processes()
 
     def decode(self, frames: Sequence[Frame]) -> Rows:
+        """The tables that have rows, of collectives, calls, events, topology and rejects."""
         rare = RareRows()
         sources: dict[Kind, list[Source]] = {"inspector": [], "debug": []}
         for frame in frames:
             header, start = frame.header, 0
             for chunk in header.chunks:
                 end = start + chunk.size_bytes
-                if frame.text[end - 1 : end] == b"\n" and end > start:
+                if end > start and frame.text[end - 1 : end] == b"\n" and _runs_fit(chunk):
                     sources[chunk.kind].append(Source(chunk, header.read_at_us, frame.text, start, end))
+                elif end > start:
+                    where = chunk.model_dump(include={"job", "path", "file_id", "node"})
+                    rare.reject(where | {"offset": 0, "read_at": header.read_at_us}, _BROKEN_CHUNK, None)
                 start = end
             for refusal in header.refusals:
-                rare.reject(refusal.model_dump() | {"read_at": header.read_at_us}, refusal.reason, None)
-        rows: Rows = {}
-        if sources["inspector"] and (
-            found := decode_inspector(Text(sources["inspector"]), self._shapes, rare)
-        ):
-            rows["collectives"] = found
-        return rows | rare.tables()
+                where = refusal.model_dump() | {"offset": min(refusal.offset, _MAX_OFFSET)}
+                rare.reject(where | {"read_at": header.read_at_us}, refusal.reason, None)
+        found = {}
+        if sources["inspector"]:
+            found["collectives"] = decode_inspector(Text(sources["inspector"]), self._shapes, rare)
+        if sources["debug"]:
+            found["calls"] = decode_debug(Text(sources["debug"]), self._calls, self._processes, rare)
+        return {name: table for name, table in found.items() if table is not None} | rare.tables()
 
     def gpu_of(self, job: str, host: str, pid: int, comm: str, rank: int) -> str | None:
-        return None
+        """The bus id, if a debug log of the process has told it."""
+        process = self._processes.find(job, host, pid)
+        return process.gpu_of(comm, rank) if process else None
 
     def forget(self, job: str) -> None:
-        pass
+        self._processes.forget(job)
 
     def snapshot(self) -> bytes:
-        return b""
+        return self._processes.snapshot()
 
     def restore(self, snapshot: bytes) -> None:
-        pass
+        self._processes.restore(snapshot)
+
+
+def _runs_fit(chunk: Chunk) -> bool:
+    previous = -1
+    for position, offset, line in chunk.runs:
+        if not (
+            previous < position < chunk.size_bytes and 0 <= offset < _MAX_OFFSET and 0 <= line < _MAX_OFFSET
+        ):
+            return False
+        previous = position
+    return bool(chunk.runs) and chunk.runs[0][0] == 0

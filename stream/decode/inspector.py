@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from laterank.stream.decode import buffers
 from laterank.stream.decode.buffers import Array
 from laterank.stream.decode.columns import RareRows, names, table
 from laterank.stream.decode.records import ABSENT, BadLine, Notice, read_record
@@ -45,9 +46,6 @@ def decode_inspector(text: Text, reader: ShapeReader, rare: RareRows) -> pa.Tabl
             parts.append(regular)
     odd = _read_carefully(text, np.concatenate(left), rare)
     merged = _merge([*parts, odd])
-    if len(odd.columns["position"]):
-        order = np.argsort(merged.columns["position"], kind="stable")
-        merged.columns = {name: column[order] for name, column in merged.columns.items()}
     return _collectives(text, merged) if len(merged.columns["position"]) else None
 
 
@@ -55,11 +53,7 @@ def _read_carefully(text: Text, positions: Array, rare: RareRows) -> Operations:
     members: dict[Member, int] = {}
     wordings: dict[Wording, int] = {}
     rows = []
-    offsets = text.offsets_at(positions).tolist() if len(positions) else []
-    for position, chunk, offset in zip(
-        positions.tolist(), text.chunks_at(positions).tolist(), offsets, strict=True
-    ):
-        line = text.line_at(position, chunk)
+    for position, chunk, offset, line in text.lines_at(positions):
         try:
             record = read_record(line)
         except BadLine as error:
@@ -109,15 +103,9 @@ def _report_losses(notice: Notice, text: Text, chunk: int, offset: int, rare: Ra
 
 
 def _merge(parts: list[Operations]) -> Operations:
-    members: dict[Member, int] = {}
-    wordings: dict[Wording, int] = {}
-    for part in parts:
-        member_codes = [members.setdefault(member, len(members)) for member in part.members]
-        wording_codes = [wordings.setdefault(wording, len(wordings)) for wording in part.wordings]
-        part.columns["member"] = np.array(member_codes, np.intp)[part.columns["member"]]
-        part.columns["wording"] = np.array(wording_codes, np.intp)[part.columns["wording"]]
-    columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in _COLUMNS}
-    return Operations(list(members), list(wordings), columns)
+    members = buffers.recode([(part.members, part.columns) for part in parts], "member")
+    wordings = buffers.recode([(part.wordings, part.columns) for part in parts], "wording")
+    return Operations(members, wordings, buffers.join_in_order([part.columns for part in parts]))
 
 
 @lru_cache(2**16)

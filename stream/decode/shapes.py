@@ -7,20 +7,18 @@ careful reader, so a line that has both differs from a valid one in digits alone
 """
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from laterank.producers.sift import limits
 from laterank.stream.decode import buffers
 from laterank.stream.decode.buffers import MARGIN, Array
+from laterank.stream.decode.cache import Cache
 from laterank.stream.decode.records import ABSENT, MAX_BYTES, MAX_EXEC_US, BadLine, Record, read_record
 from laterank.stream.decode.text import Block
 
-_T = TypeVar("_T")
-_CACHE_BYTES = 32 * 1024 * 1024
 _TS_DIGITS = 16
 _PAIRS = rb'"\w++":(?:"[^"\\]*+"|[\d.]++)(?:,"\w++":(?:"[^"\\]*+"|[\d.]++))*+'
 _HEAD = re.compile(rb'\{"header":\{%s\},"metadata":\{%s\},"(coll|p2p)_perf":' % (_PAIRS, _PAIRS))
@@ -78,24 +76,6 @@ class _Shape(NamedTuple):
     kernels: tuple[int, ...]
     # Position and byte of the digits that are part of names, as in p2p and LL128.
     pinned: tuple[int, ...]
-
-
-class Cache(Generic[_T]):
-    """Remembers what was proved about a text. It starts afresh when full, which changes no result."""
-
-    def __init__(self) -> None:
-        self._known: dict[bytes, _T] = {}
-        self._size_bytes = 0
-
-    def look_up(self, keys: list[bytes], prove: Callable[[int], _T | None]) -> list[_T | None]:
-        found = list(map(self._known.get, keys))
-        if self._size_bytes > _CACHE_BYTES:
-            self._known, self._size_bytes = {}, 0
-        for index in [index for index, value in enumerate(found) if value is None]:
-            if (value := prove(index)) is not None:
-                found[index] = self._known[keys[index]] = value
-                self._size_bytes += len(keys[index]) + 400
-        return found
 
 
 @dataclass

@@ -67,14 +67,31 @@ class Text:
         """The chunk of each position; they must be in order."""
         return np.repeat(np.arange(len(self.chunks)), np.diff(np.searchsorted(positions, self._starts)))
 
-    def line_at(self, position: int, chunk: int) -> bytes:
-        source = self.sources[chunk]
-        start = source.start + position - int(self._starts[chunk])
-        return source.text[start : source.text.index(b"\n", start)]
+    def lines_at(self, positions: Array) -> Iterator[tuple[int, int, int, bytes]]:
+        """The position, chunk, offset and text of the lines that start at these positions."""
+        if not len(positions):
+            return
+        chunks = self.chunks_at(positions)
+        facts = positions, chunks, self.offsets_at(positions), positions - self._starts[chunks]
+        for position, chunk, offset, within in zip(*(column.tolist() for column in facts), strict=True):
+            source = self.sources[chunk]
+            start = source.start + within
+            yield position, chunk, offset, source.text[start : source.text.index(b"\n", start)]
+
+    def zones_at(self, positions: Array) -> tuple[list[str], Array]:
+        """The chunks' time zones, and each position's index among them."""
+        zones, zone_of = self._zones
+        return zones, zone_of[self.chunks_at(positions)]
+
+    @cached_property
+    def _zones(self) -> tuple[list[str], Array]:
+        zones: dict[str, int] = {}
+        zone_of = np.array([zones.setdefault(chunk.time_zone, len(zones)) for chunk in self.chunks])
+        return list(zones), zone_of
 
     @cached_property
     def _runs(self) -> Array:
-        each = [chunk.runs or [(0, 0, 1)] for chunk in self.chunks]
+        each = [chunk.runs for chunk in self.chunks]
         runs = np.fromiter(chain.from_iterable(chain.from_iterable(each)), np.int64).reshape(-1, 3)
         runs[:, 0] += np.repeat(self._starts[:-1], [len(chunk) for chunk in each])
         return np.ascontiguousarray(runs.T)

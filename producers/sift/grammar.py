@@ -1,0 +1,99 @@
+"""The debug-log messages that are understood. Text that none of these patterns covers stays on the node."""
+
+import re
+
+CONTAINER_TIME = rb"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,9})?(?:Z|[+-]\d\d:\d\d)"
+# NCCL_DEBUG_TIMESTAMP_FORMAT is free; these are its usual values. NCCL puts nothing between it and the host.
+STAMP = (
+    rb"\[?+(?P<seconds>\d{4}[-/]\d\d[-/]\d\d[ T_]\d\d:\d\d:\d\d|\d{10}(?!\d))(?:[.,](?P<fraction>\d{1,9}+))?+"
+    rb"(?: ?(?P<zone>Z|UTC|GMT|[+-]\d\d:?\d\d)| [A-Z]{3,5}(?=\]))?+\]?+:?+[ _]?+"
+)
+HOST = rb"[\w.-]{1,255}+"
+POINTER = rb"(?:0x[0-9a-f]{1,16}+|\(nil\))"
+
+
+def unnamed(pattern: bytes) -> bytes:
+    return re.sub(rb"\(\?P<\w+>", b"(?:", pattern)
+
+
+# Launchers' prefixes that hold no free text, and so may stay on a line.
+FIXED_PREFIXES = (
+    rb"(?:(?P<container>%s) std(?:out|err) F )?+" % CONTAINER_TIME
+    + rb"(?:\[(?:default|rank)\d++\]:|\[(?:\d++,)?\d++\]<stdout>:| *+\d{1,6}+: )*+"
+)
+
+CALL = (
+    rb"(?P<op>[A-Za-z]\w{0,63}+): opCount (?P<opcount>[0-9a-f]{1,16}+) sendbuff (?P<sendbuff>%s)"
+    rb" recvbuff (?P<recvbuff>%s) count (?P<count>\d{1,20}+) datatype (?P<datatype>\d{1,9}+) op -?\d++"
+    rb" root (?P<root>-?\d{1,10}+) comm (?P<comm>%s) \[nranks=(?P<nranks>\d{1,10}+)\]" % ((POINTER,) * 3)
+)
+# RCCL's `globalrank` is the rank within the communicator.
+CALL_END = rb"(?: stream %s)?+(?: task \d++ globalrank (?P<rank>\d{1,10}+))?+" % POINTER
+
+_N = rb"\d{1,9}+"
+_COMM = rb"comm (?P<pointer>0x[0-9a-f]{1,16}+) rank (?P<rank>%s) n[rR]anks (?P<nranks>%s)" % (_N, _N)
+_DEVICE = rb" cudaDev (?P<device>%s)(?: nvmlDev %s)?(?: busId (?P<bus>[0-9a-f]{1,12}+))?" % (_N, _N)
+_TREE = rb" \[%s\] -?%s/-?%s/-?%s->%s->-?%s" % ((_N,) * 6)
+_END = rb"(?P<end>%s)\[[0-9a-f]{1,12}+\]" % _N
+
+# The last word shows that these are whole, so whatever is glued on can be cut off.
+CLOSED = {
+    "init": (
+        rb"(?:\[Rank \d++\] )?(?:(?P<api>ncclComm\w{1,32}+) )?%s%s" % (_COMM, _DEVICE)
+        + rb"(?: parent (?P<parent>%s)(?: (?:split|child)Count (?P<splits>%s))?" % (POINTER, _N)
+        + rb" color (?P<color>-?\d{1,10}+) key -?\d++)?(?: commId (?P<id>0x[0-9a-f]{1,16}+))?"
+        + rb"(?: localSize \d++ used \d++ bytes on core -?\d++)?"
+        + rb" ?- (?P<step>Init|Destroy|Abort) (?P<phase>START|COMPLETE)"
+    ),
+    "layout": _COMM + rb" nNodes",
+    "profiler": rb"PROFILER/Plugin: init commName: .{0,255}? ?commHash: (?P<hash>\d{1,20}+) nranks: \d++ rank:",
+    "no_ib": rb"NET/IB ?: No device found\.|Failed to open libibverbs\.so(?:\[\.1\])?",
+    "gdr_disabled": rb"(?:NET/(?P<net>\w{1,32}+) ?: )?GPU Direct RDMA Disabled for (?:HCA|GPU)",
+    "rings_connected": rb"Connected all rings, use ring PXN \d GDR (?P<gdr>\d)",
+    "version": (
+        rb"(?P<library>[NR]CCL) version (?:: )?"
+        rb"(?P<version>\d++\.\d++\.\d++(?:\+(?:cuda|hip)\d++\.\d++|-\w{1,32}+:[0-9a-f]{7})?)"
+    ),
+    "peer_dead": rb"RAS declaring peer [0-9a-f.:]{1,45}+(?:<\d++>)? as DEAD",
+    "keep_alive": rb"RAS keep-alive timeout (?:warning|error)",
+}
+# These could go on, so they count only where the line ends with them.
+OPEN = {
+    "ring_order": rb"Channel (?P<channel>%s)(?:/%s)? :(?P<ranks>(?: ++%s)++)" % (_N, _N, _N),
+    "ring": rb"Ring (?P<channel>%s) : (?P<previous>%s) -> (?P<rank>%s) -> (?P<next>%s)" % ((_N,) * 4),
+    # Up to 2.28 NCCL cuts a line at 1024 bytes, in the middle of a tree.
+    "trees": rb"Trees(?P<trees>(?:%s)++)(?: \[[\d\]/> |-]*+|\|[\d\[\]/> |-]*+)?" % _TREE,
+    "link": (
+        rb"(?:Channel|Ring) (?P<channel>%s)(?:/%s)? : %s -> %s (?:\[(?:send|receive)\] )?via "
+        % (_N, _N, _END.replace(b"<end>", b"<rank>"), _END.replace(b"<end>", b"<peer>"))
+        + rb"(?P<transport>(?:COLL)?NET/(?P<net>[\w .-]{1,40}+)/\d++(?:\(\d++\))?"
+        + rb"(?P<gdr>/GDRDMA(?:\(PCI\))?)?(?:/Shared)?"
+        + rb"|P2P/(?:IPC|CUMEM|MNNVL|direct pointer|indirect/\d++\[[0-9a-f]++\])(?:/read)?(?:/CE)?"
+        + rb"|SHM(?:/(?:direct|CE)){1,2}|direct shared memory)"
+        + rb"(?: comm (?P<pointer>0x[0-9a-f]{1,16}+) nRanks \d++)?"
+    ),
+    "network": rb"Using network (?P<net>IB|IBext(?:_v\d++)?|Socket|(?:AWS )?Libfabric|OFI|UCX|gIB|FasTrak)",
+    "devices": (
+        rb"NET/IB ?: Using(?P<devices>(?: \[\d++\][\w+-]{1,64}+:\d++(?::-?\d++:-?\d++)?/(?:IB|RoCE)(?:/SHARP)?)++)"
+        rb" *+(?:\[RO\])?; OOB [\w.-]{1,32}+:[\w.:%]{1,64}+<\d++>"
+    ),
+}
+
+# PyTorch's watchdog. Its lines name no host; the prefix holds the rank in the whole job.
+WATCHDOG_START = (
+    rb"(?:\[rank(?P<global_rank>%s)\]:)?" % _N
+    + rb"(?:\[[EWI](?:(?P<time>\d{3,4} \d\d:\d\d:\d\d\.\d{1,9}+))? ProcessGroupNCCL\.cpp:\d++\] )?"
+    + rb"\[(?:PG (?:ID )?(?P<group>%s)(?: PG GUID \w{1,64}+)? ?(?:\((?P<group_name>[\w .-]{0,128}+)\))? ?)?"
+    % _N
+    + rb"Rank (?P<group_rank>%s)\] ++" % _N
+)
+_COUNTER = rb"-?\d{1,20}+"
+WATCHDOG = (
+    rb"Watchdog caught collective operation timeout: WorkNCCL\((?:SeqNum=(?P<seq>\d{1,20}+), )?"
+    rb"OpType=(?P<op>\w{1,64}+), (?:Numel(?:In|Out)=\d++, )*+Timeout\(ms\)=(?P<timeout_ms>\d{1,20}+)\)"
+    rb" ran for (?P<ran_ms>\d{1,20}+) milliseconds before timing out\.?",
+    rb"(?:failure detected by watchdog at work sequence id|Timeout at NCCL work"
+    rb"|Exception \(either an error or timeout\) detected by watchdog at work): (?P<seq>%s)(?: PG status:|,)"
+    rb" last enqueued (?:NCCL )?work: (?P<last_enqueued>%s), last completed (?:NCCL )?work: (?P<last_completed>%s)"
+    % ((_COUNTER,) * 3),
+)

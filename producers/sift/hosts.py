@@ -1,0 +1,65 @@
+"""Tells where a host's name begins when other text is glued to its front, as in `sumgpu-a01:4711`."""
+
+from typing import Any
+
+# The state of a file that is shared by more processes than this starts afresh.
+_MAX_PROCESSES = 2**17
+
+
+class Hosts:
+    """Learns the names from the lines that begin with them."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        # Processes as b"HOST:PID". Those seen only once may still be corrected.
+        self.certain: set[bytes] = {name.encode() for name in state.get("certain", [])}
+        self._latest: dict[bytes, bytes] = {
+            pid.encode(): host.encode() for pid, host in state.get("latest", {}).items()
+        }
+        self._names = {process.partition(b":")[0] for process in self.certain}
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "certain": sorted(process.decode() for process in self.certain),
+            "latest": {pid.decode(): host.decode() for pid, host in self._latest.items()},
+        }
+
+    def names_only_others(self, host: str) -> bool:
+        return bool(self._names) and all(name.partition(b".")[0] != host.encode() for name in self._names)
+
+    def resolve(self, word: bytes, pid: bytes, *, starts_line: bool) -> bytes | None:
+        """The host that `word` ends with, or None if that cannot be told yet."""
+        if word + b":" + pid in self.certain:
+            return word
+        latest = self._latest.get(pid)
+        if latest and word.endswith(latest):
+            return self.learn(latest, pid, certain=True)
+        endings = [word[start:] for start in range(len(word))]
+        for host in endings:
+            if host + b":" + pid in self.certain:
+                return host
+        if latest and latest.endswith(word) and latest + b":" + pid in self.certain:
+            # Another process has written over the name's first letters.
+            return latest
+        known = next((host for host in endings if host in self._names), None)
+        if known == word or (known and not starts_line):
+            return self.learn(known, pid, certain=True)
+        # NCCL cuts its name at the first dot, so a dot speaks of glued text.
+        return (
+            self.learn(word, pid, certain=False) if starts_line and not known and b"." not in word else None
+        )
+
+    def learn(self, host: bytes, pid: bytes, *, certain: bool) -> bytes:
+        if len(self.certain) + len(self._latest) > 2 * _MAX_PROCESSES:
+            self.certain, self._latest, self._names = set(), {}, set()
+        self._latest[pid] = host
+        if certain:
+            self.certain.add(host + b":" + pid)
+            self._names.add(host)
+        return host
+
+
+def best_of(word: bytes, others: list[bytes]) -> bytes:
+    """The host in `word` when no line has begun with it: the shortest of its endings that was seen alone."""
+    shortest = min((other for other in others if word.endswith(other)), key=len)
+    # A dotted name that keeps coming back is a full name. Once, it is the end of a sentence and a name.
+    return shortest if others.count(shortest) > 1 else shortest.rpartition(b".")[2] or shortest
