@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from laterank.options import Options
+from laterank.producers.options import SourceOptions
 
 
 class StageOptions(Options):
@@ -33,3 +34,7 @@ class StageOptions(Options):
     @property
     def window_us(self) -> int:
         return round(self.window * 1e6)
+
+
+class PipelineOptions(SourceOptions, StageOptions):
+    """For the tailer and the stages in one process."""

@@ -15,11 +15,11 @@ from laterank.tables import Rows
 class JobProgress(msgspec.Struct, frozen=True, omit_defaults=True):
     """How far one partition has got with one job."""
 
-    # No rows before this event time will follow. None while only debug logs were seen.
-    event_us: int | None
+    # No rows before this event time will follow. See laterank.stream.progress for its special values.
+    event_us: int
     # The pipeline time at which every source had last been read to its end.
     caught_up_ms: int | None = None
-    # A source fell silent without an end mark.
+    # Every source that has not ended is silent.
     blind: bool = False
     # For communicators with newly seen ranks: how many are new, and how many there should be.
     new_ranks: dict[str, tuple[int, int]] = {}

@@ -1,7 +1,8 @@
 """Verdicts, and the incident that records one with its evidence."""
 
+import json
 from datetime import datetime
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel
 
@@ -74,7 +75,7 @@ class Incident(BaseModel):
     suspects: list[Suspect] = []
     evidence: Evidence = Evidence()
     pages: bool
-    # The culprit, as far as it is known: a slow host has no pid, and a slow fabric no host.
+    # The culprit, as far as it is known: a slow fabric has no host. A slow host has its worst GPU's pid.
     host: str | None = None
     node: str | None = None
     cluster: str | None = None
@@ -91,3 +92,8 @@ class Incident(BaseModel):
     updated_at: datetime
     resolved_at: datetime | None = None
     resolution: Resolution | None = None
+
+    def as_row(self) -> dict[str, Any]:
+        """The incident as a row of the `incidents` table, but for its version."""
+        evidence = self.evidence.model_dump_json(exclude_defaults=True)
+        return self.model_dump() | {"evidence": evidence, "labels": json.dumps(self.labels, sort_keys=True)}

@@ -1,0 +1,87 @@
+"""Picks for each GPU the collective by which its steps are counted, and so its peers.
+
+Between two finishes of one collective, all its members have spent the same wall time. So its members
+compare exactly, and with no agreed clock. The best anchor is the gradient exchange: it joins GPUs
+with the same work, on different hosts, once in every step.
+"""
+
+import msgspec
+import numpy as np
+
+from laterank.stream.columns import Array, Columns, Runs, changes, distinct, extend, no_ints, order_by
+from laterank.stream.judge.layout import Layout
+
+_CHANNEL_STATE = {"ops": 0, "bytes": 0, "records": 0, "seen_us": 0, "longest_gap_us": 0}
+# Smaller collectives carry a loss or a flag, and often not in every step.
+_PAYLOAD_BYTES = 1 << 20
+# After this many points a GPU keeps its anchor, lest a checkpoint's rare collective take over.
+_SETTLED_POINTS = 12
+
+
+class Anchors(msgspec.Struct):
+    channels: Columns = {}
+    # By GPU: the anchor's series, and the number of its group of peers.
+    series: Array = msgspec.field(default_factory=no_ints)
+    group: Array = msgspec.field(default_factory=no_ints)
+    # What the last choice rested on.
+    revision: int = -1
+    standing: Array = msgspec.field(default_factory=no_ints)
+
+    def update(
+        self, layout: Layout, rows: Columns, now_us: int, window_us: int, points: Array
+    ) -> Array | None:
+        """Returns which GPUs have a new anchor or new peers, or None if none has."""
+        channel = layout.of_series["channel"]
+        if self.revision != layout.revision:
+            extend(self.channels, int(channel.max()) + 1, dict(_CHANNEL_STATE))
+        state, active = self.channels, channel[rows["series"]]
+        count = len(state["ops"])
+        ops = np.zeros(count, np.int64)
+        np.maximum.at(ops, active, rows["expected"])
+        state["bytes"] += np.bincount(active, rows["bytes"] >> 10, count).astype(np.int64)
+        state["records"] += np.bincount(active, rows["ops"], count).astype(np.int64)
+        gap_us = (now_us - state["seen_us"]) * ((ops > 0) & (state["ops"] > 0))
+        state["longest_gap_us"] = np.maximum(state["longest_gap_us"], gap_us)
+        state["ops"] += ops
+        state["seen_us"][active] = now_us
+
+        overdue = now_us - state["seen_us"] > 3 * np.maximum(state["longest_gap_us"], window_us)
+        unfit = overdue | (state["ops"] < 2)
+        small = state["bytes"] < state["records"] * (_PAYLOAD_BYTES >> 10)
+        standing = unfit * 2 + small
+        young = points.min() < _SETTLED_POINTS
+        if self.revision == layout.revision and not young and np.array_equal(standing, self.standing):
+            return None
+        self.revision, self.standing = layout.revision, standing
+        return self._choose(layout, unfit, small, points)
+
+    def _choose(self, layout: Layout, unfit: Array, small: Array, points: Array) -> Array | None:
+        facts = layout.of_series
+        gpu, channel = facts["gpu"], facts["channel"]
+        peers = distinct(channel * (len(layout.gpus) + 2) + layout.stage[gpu] + 1)[1]
+        size = np.bincount(peers)[peers]
+        hosts = np.bincount(np.unique(peers * len(layout.gpus) + layout.host[gpu]) // len(layout.gpus))[peers]
+        # Lower is better, and each term outweighs all that follow it.
+        grade = (
+            unfit[channel] * 16
+            + ~facts["synchronous"] * 8
+            + (size < 2) * 4
+            + (hosts < 2) * 2
+            + small[channel]
+        )
+        # Counts within a factor of about three tie, so that near equals do not take turns.
+        frequency = np.log(np.maximum(self.channels["ops"], 1) / self.channels["ops"].max())[channel]
+        rarity = np.round(frequency).astype(np.int64)
+        order = order_by(gpu, grade, rarity, -size, channel)
+        best = order[Runs(changes(gpu[order])).starts]
+
+        known = len(self.series)
+        old_series, old_group = self.series, self.group
+        kept = grade[old_series] <= grade[best[:known]]
+        kept &= (points[:known] >= _SETTLED_POINTS) | (rarity[old_series] <= rarity[best[:known]] + 1)
+        best[:known] = np.where(kept, old_series, best[:known])
+        # Send and Recv share no finish with a peer, so a GPU that has nothing else stands alone.
+        alone = len(peers) + np.arange(len(best))
+        self.series, self.group = best, distinct(np.where(facts["synchronous"][best], peers[best], alone))[1]
+        moved = np.append(best[:known] != old_series, np.ones(len(best) - known, bool))
+        return moved if moved.any() or not np.array_equal(self.group, old_group) else None

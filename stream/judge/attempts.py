@@ -1,0 +1,128 @@
+"""Sorts a job's series into attempts: sets of processes that communicators join."""
+
+from collections import defaultdict
+from functools import cached_property
+
+import msgspec
+import numpy as np
+
+from laterank.stream.columns import Array, Index
+from laterank.stream.judge.attempt import Attempt, common_labels
+from laterank.stream.judge.logged import Process, joined
+from laterank.stream.notes import Series
+
+
+class _Lookup:
+    def __init__(self, attempts: list[Attempt]) -> None:
+        self.index = Index()
+        self.index.add(
+            np.array([each.key for attempt in attempts for each in attempt.layout.series], np.int64)
+        )
+        sizes = np.array([len(attempt.layout.series) for attempt in attempts], np.int64)
+        # Each ends in -1, which is what an unknown key finds.
+        self.attempt = np.append(np.repeat(np.arange(len(attempts)), sizes), -1)
+        self.number = np.append(np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes), -1)
+
+
+class Attempts(msgspec.Struct, dict=True):
+    job: str
+    running: list[Attempt] = []
+    # Series that were announced, and whose first window has not been judged yet.
+    announced: dict[int, Series] = {}
+
+    @cached_property
+    def _lookup(self) -> _Lookup:
+        return _Lookup(self.running)
+
+    def find(self, keys: Array) -> tuple[Array, Array]:
+        """Each series' attempt and its number there; -1 for one that belongs to none."""
+        places = self._lookup.index.find(keys)
+        return self._lookup.attempt[places], self._lookup.number[places]
+
+    def hear(self, announced: list[Series]) -> None:
+        owners, numbers = self.find(np.array([series.key for series in announced], np.int64))
+        for series, owner, number in zip(announced, owners.tolist(), numbers.tolist(), strict=True):
+            if owner < 0:
+                self.announced[series.key] = series
+            elif series.gpu and not (layout := self.running[owner].layout).series[number].gpu:
+                layout.series[number].gpu = series.gpu
+                layout.changed()
+
+    def remove_ended(self) -> None:
+        if any(attempt.ended for attempt in self.running):
+            self.running = [attempt for attempt in self.running if not attempt.ended]
+            self.__dict__.clear()
+
+    def admit(self, keys: Array, first_us: Array, window_us: int) -> list[Attempt]:
+        """Places the new ones among a window's series. Returns the attempts that a restart has ended."""
+        owners = self.find(keys)[0]
+        new = [
+            (self.announced.get(key), at_us)
+            for key, at_us in zip(keys[owners < 0].tolist(), first_us[owners < 0].tolist(), strict=True)
+        ]
+        arrivals = sorted(
+            ((series, at_us) for series, at_us in new if series), key=lambda pair: _order(pair[0])
+        )
+        if not arrivals:
+            return []
+        restarted = self._restarted([series for series, _ in arrivals], set(owners.tolist()))
+        running = [attempt for number, attempt in enumerate(self.running) if number not in restarted]
+        ended = [self.running[number] for number in sorted(restarted)]
+
+        pairs = [(_process(series), series.comm) for series, _ in arrivals]
+        for attempt in running:
+            comm = attempt.layout.series[0].comm
+            pairs += [(process, comm) for process in attempt.layout.processes]
+            pairs += [(_process(attempt.layout.series[0]), other) for other in attempt.layout.members]
+        leaders = joined(pairs)
+        parts: dict[str, list[Attempt]] = defaultdict(list)
+        for attempt in running:
+            parts[leaders[attempt.layout.series[0].comm]].append(attempt)
+        joining: dict[str, list[tuple[Series, int]]] = defaultdict(list)
+        for series, at_us in arrivals:
+            joining[leaders[series.comm]].append((series, at_us))
+
+        for leader, added in joining.items():
+            # A node's backlog must not graft series onto windows that were judged without it.
+            if all(part.closed_us <= window_us for part in parts[leader]):
+                parts[leader] = [self._join(leader, parts[leader], added)]
+        self.running = sorted((each for group in parts.values() for each in group), key=_age)
+        self.__dict__.clear()
+        return ended
+
+    def _restarted(self, arrivals: list[Series], active: set[int]) -> set[int]:
+        """Containers reuse host names and pids: new files with only new communicators are a new attempt."""
+        restarted = set()
+        for number, attempt in enumerate(self.running):
+            layout = attempt.layout
+            if number not in active and (
+                theirs := [each for each in arrivals if _process(each) in layout.processes]
+            ):
+                files = {series.file_id for series in layout.series}
+                if not any(series.file_id in files or series.comm in layout.members for series in theirs):
+                    restarted.add(number)
+        return restarted
+
+    def _join(self, leader: str, parts: list[Attempt], added: list[tuple[Series, int]]) -> Attempt:
+        first_us = min(at_us for _, at_us in added)
+        whole, *others = sorted(parts, key=_age) or [Attempt(self.job, leader, first_us, first_us)]
+        offset = len(whole.layout.gpus) if others else 0
+        for part in others:
+            whole.absorb(part, offset)
+            offset += len(part.layout.gpus)
+        whole.layout.series += [self.announced.pop(series.key) for series, _ in added]
+        whole.layout.changed()
+        whole.cluster, whole.labels = common_labels([gpu.place for gpu in whole.layout.gpus])
+        return whole
+
+
+def _process(series: Series) -> Process:
+    return series.place.host, series.place.pid
+
+
+def _order(series: Series) -> tuple[object, ...]:
+    return *_process(series), series.slot, series.comm, series.op
+
+
+def _age(attempt: Attempt) -> tuple[int, str]:
+    return attempt.started_us, attempt.id

@@ -1,0 +1,121 @@
+"""The `imbalance` verdict: time is lost to the shape of the workload, and no machine is to blame."""
+
+import msgspec
+import numpy as np
+
+from laterank.incidents import Evidence
+from laterank.stream.columns import Array
+from laterank.stream.judge.layout import Layout
+from laterank.stream.judge.ledger import Finding, Ledger, Moment
+from laterank.stream.judge.pace import BEHIND, EXCESS, HISTORY, WALL_US, Pace
+from laterank.stream.judge.quantiles import quantile
+from laterank.stream.settings import StageOptions
+
+_CAUSE = "imbalance"
+# Stages never match exactly, so a heavy one must cost this many times the paging score.
+_HEAVY_STAGE_SCORES = 1.5
+_LEAST_POINTS = 10
+_SHORTEST_PAUSE_US = 2e6
+
+
+class Imbalance(msgspec.Struct):
+    # For each recent point: the GPU furthest behind, its excess, and the point's wall time.
+    laggards: list[tuple[int, float, float]] = []
+    heavy_points: int = 0
+
+    def review(
+        self,
+        layout: Layout,
+        pace: Pace,
+        updated: Array,
+        ledger: Ledger,
+        moment: Moment,
+        options: StageOptions,
+    ) -> None:
+        # Groups reach their points at different times. The first GPU's are the job's.
+        if not len(updated) or updated[0] != np.argmax(pace.live(moment.now_us, options)):
+            return
+        excess = pace.history[EXCESS, :, -1]
+        if pace.score_points() > pace.span_points:
+            # With records lost, the largest excess is mostly noise. Matched collectives are not fooled.
+            excess = np.minimum(excess, pace.history[BEHIND, :, -1] / 2)
+        top = int(excess.argmax())
+        point = top, float(excess[top]), float(pace.history[WALL_US, top, -1])
+        self.laggards = [*self.laggards[1 - HISTORY :], point]
+
+        is_open = _CAUSE in ledger.cases
+        least = options.page_score * (0.5 if is_open else 1)
+        finding = self._heavy_stage(layout, pace, moment, least) or self._taking_turns(
+            layout, pace, moment, least
+        )
+        if is_open:
+            patience_us = max(options.resolve_after_s * 1e6, options.page_after_steps * pace.step_us)
+            if ledger.follow(
+                _CAUSE, finding.score if finding else 0, finding is not None, moment, patience_us
+            ):
+                ledger.refresh(_CAUSE, finding, moment)
+        elif finding and ledger.current() is None:
+            ledger.open(_CAUSE, finding, moment)
+
+    def _heavy_stage(self, layout: Layout, pace: Pace, moment: Moment, least: float) -> Finding | None:
+        if layout.stage.max() < 1 or pace.points.min() == 0:
+            return None
+        own = pace.stage_own(layout)
+        by_stage = own[np.unique(layout.stage, return_index=True)[1]]
+        heaviest = int(own.argmax())
+        # Evenly spread, every stage would have the mean.
+        saving = float(by_stage.max() - by_stage.mean())
+        self.heavy_points = self.heavy_points + 1 if saving >= least * _HEAVY_STAGE_SCORES else 0
+        # A fault that has just begun is given time to be named as one.
+        if self.heavy_points < pace.span_points + 2:
+            return None
+        stage, lighter = int(layout.stage[heaviest]), quantile(by_stage, 0.4)
+        return Finding(
+            verdict="imbalance",
+            summary=f"Pipeline stage {stage} (of 0 to {layout.stage.max()}) computes for {own[heaviest]:.0%} of "
+            f"the time and the others for {lighter:.0%}, which costs the job about {saving:.0%}.",
+            evidence=Evidence(
+                kind="heavy_stage",
+                step_us=round(pace.step_us),
+                own_share=round(float(own[heaviest]), 4),
+                peer_own_share=round(lighter, 4),
+            ),
+            score=saving,
+            onset_us=moment.now_us - int(sum(wall_us for *_, wall_us in self.laggards[-self.heavy_points :])),
+        )
+
+    def _taking_turns(self, layout: Layout, pace: Pace, moment: Moment, least: float) -> Finding | None:
+        if len(self.laggards) < _LEAST_POINTS:
+            return None
+        # The first point holds the start-up, when every rank is late for reasons of its own.
+        gpu, excess, wall_us = np.array(self.laggards[1:]).T
+        # A GPU that is always a little slow is no matter of workload: only what changes counts.
+        steady = np.sort(pace.history[EXCESS, gpu.astype(int), -len(gpu) :], axis=1)[:, len(gpu) // 2]
+        lost_us = np.maximum(excess - np.maximum(steady, 0), 0) * wall_us
+        # Nor is a fault that has lately begun, or ended.
+        hosts, late = layout.host[gpu.astype(int)], excess >= least
+        runs = np.convolve(
+            late & (hosts == np.roll(hosts, 1)) & (layout.host.max() > 0 or gpu == np.roll(gpu, 1)), [1] * 3
+        )
+        lost_us[(runs[2:] == 3) | (runs[1:-1] == 3) | (runs[:-2] == 3)] = 0
+        share = float(lost_us.sum() / wall_us.sum())
+        if share < least:
+            return None
+        pauses = (wall_us >= 1.8 * quantile(wall_us, 0.5)) & (lost_us >= _SHORTEST_PAUSE_US)
+        if lost_us[pauses].sum() > lost_us.sum() / 2:
+            kind = "checkpoints"
+            what = f"The job pauses for up to {lost_us.max() / 1e6:.0f} s at a time for one GPU, as for a checkpoint"
+        elif late.sum() >= len(late) / 3 and len(set(gpu[late])) > 1:
+            kind, what = (
+                "rotating",
+                f"{len(set(gpu[late]))} GPUs take turns at being last, as with uneven batches",
+            )
+        else:
+            return None
+        return Finding(
+            verdict="imbalance",
+            summary=f"{what}. That costs {share:.0%} of the time.",
+            evidence=Evidence(kind=kind, step_us=round(pace.step_us), span_s=round(wall_us.sum() / 1e6, 1)),
+            score=share,
+            onset_us=moment.now_us - int(wall_us[int(np.argmax(lost_us > least * wall_us)) :].sum()),
+        )

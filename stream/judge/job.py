@@ -1,0 +1,187 @@
+"""All that the judge holds of one job: rows that wait for their window, and the attempts that they feed."""
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from laterank.frames import END_US
+from laterank.stream.columns import (
+    Backlog,
+    Columns,
+    Runs,
+    changes,
+    concat,
+    from_arrow,
+    length,
+    order_by,
+    take,
+)
+from laterank.stream.judge.attempts import Attempts
+from laterank.stream.judge.log_attempts import LogAttempts
+from laterank.stream.judge.logged import Logged, Process
+from laterank.stream.judge.results import Results
+from laterank.stream.matching import SUMS
+from laterank.stream.notes import Notes, Pulse, Timeout
+from laterank.stream.progress import NO_RECORDS_US, FutureGuard
+from laterank.stream.settings import StageOptions
+from laterank.stream.stage import JobProgress
+from laterank.stream.windows import merge_fastest
+
+# Ranks time out within moments of each other; their lines are gathered before anyone is named.
+_LOG_PERIOD_MS = 5_000
+_MOST_TIMEOUTS = 100_000
+
+
+class Job(msgspec.Struct):
+    attempts: Attempts
+    log_attempts: LogAttempts
+    senders: dict[int, JobProgress] = {}
+    backlogs: dict[str, Backlog] = msgspec.field(
+        default_factory=lambda: {kind: Backlog("window") for kind in ("windows", "sums", "fastest")}
+    )
+    future: FutureGuard = msgspec.field(default_factory=FutureGuard)
+    pulses: list[Pulse] = []
+    logs: dict[Process, Logged] = {}
+    timeouts: list[Timeout] = []
+    # When the debug logs first changed since they were last written.
+    logs_changed_ms: int | None = None
+    late_records: int = 0
+
+    def receive(self, kind: str, table: pa.Table, clock_ms: int) -> None:
+        if kind != "notes":
+            self.backlogs[kind].add(from_arrow(table))
+            return
+        for notes in Notes.from_arrow(table):
+            self.attempts.hear(notes.series)
+            self.pulses += notes.pulses
+            self.timeouts += notes.timeouts[: _MOST_TIMEOUTS - len(self.timeouts)]
+            self.late_records += notes.late_records
+            for sighting in notes.sightings:
+                process = sighting.place.host, sighting.place.pid
+                (self.logs.get(process) or self.logs.setdefault(process, Logged(sighting.place))).add(
+                    sighting
+                )
+            if (notes.sightings or notes.timeouts) and self.logs_changed_ms is None:
+                self.logs_changed_ms = clock_ms
+
+    def advance(self, progress: JobProgress, clock_ms: int, options: StageOptions, results: Results) -> None:
+        ended = progress.event_us == END_US
+        self.late_records += self.future.drop(self.backlogs.values(), progress, clock_ms)
+        self._judge_windows(progress.event_us, options, results)
+        running = self.attempts.running
+        if running and self.late_records:
+            max(running, key=lambda attempt: attempt.last_us).late_records += self.late_records
+            self.late_records = 0
+        self._hear_pulses()
+
+        logs_due = self.logs_changed_ms is not None and clock_ms - self.logs_changed_ms >= _LOG_PERIOD_MS
+        # A backlog's debug logs are read first, and the attempt that timed out may be its last.
+        settled = ended or progress.caught_up_ms is not None
+        finishing = [each for each in running if settled and each.liveness.exited_before(progress.event_us)]
+        if running and self.timeouts and (ended or finishing or (logs_due and settled)):
+            max(running, key=lambda attempt: attempt.last_us).hear_watchdog(self.timeouts, self.logs)
+            self.timeouts = []
+        if (ended or finishing or (logs_due and settled)) and (
+            self.logs or self.timeouts or self.log_attempts.written
+        ):
+            self.log_attempts.write(self.logs, running, self.timeouts, clock_ms * 1000, ended, results)
+            self.logs_changed_ms = None
+
+        for attempt in running:
+            if ended or any(attempt is each for each in finishing):
+                attempt.end("no_data" if progress.blind else "job_ended")
+            elif progress.caught_up_ms is not None and progress.event_us < NO_RECORDS_US:
+                attempt.watch_silence(progress.event_us, self.logs, options)
+                alive_us = max(attempt.last_us, int(attempt.liveness.gpus["alive_us"].max()))
+                if progress.event_us - alive_us > options.forget_after_s * 1e6:
+                    attempt.end("no_data")
+            results.add_attempt(attempt)
+            if attempt.ended:
+                self._forget_logs(attempt.layout.processes)
+        self.attempts.remove_ended()
+
+    def _forget_logs(self, processes: dict[Process, list[int]]) -> None:
+        for process in processes:
+            self.logs.pop(process, None)
+        written = self.log_attempts.written
+        self.log_attempts.written = {
+            name: each for name, each in written.items() if each.process not in processes
+        }
+
+    def _hear_pulses(self) -> None:
+        running = self.attempts.running
+        for pulse in self.pulses:
+            for attempt in running:
+                attempt.liveness.hear(attempt.layout, pulse)
+        self.pulses = []
+
+    def _judge_windows(self, cut_us: int, options: StageOptions, results: Results) -> None:
+        windows, sums, fastest = (
+            self.backlogs[kind].pop_before(cut_us) for kind in ("windows", "sums", "fastest")
+        )
+        if not windows:
+            return
+        rows = _with_sums(windows, sums)
+        fastest = merge_fastest(fastest) if fastest else {}
+        runs = Runs(changes(rows["window"]))
+        for start, last in zip(runs.starts.tolist(), runs.lasts.tolist(), strict=True):
+            start_us = int(rows["window"][start])
+            bounds = np.searchsorted(fastest["window"], [start_us, start_us + 1]) if fastest else (0, 0)
+            window = take(rows, slice(start, last + 1))
+            self._judge_window(window, take(fastest, slice(*bounds)), start_us, options, results)
+        results.flush_windows()
+
+    def _judge_window(
+        self, rows: Columns, fastest: Columns, start_us: int, options: StageOptions, results: Results
+    ) -> None:
+        owners, numbers = self.attempts.find(rows["series"])
+        if owners.min() < 0:
+            results.flush_windows()
+            for attempt in self.attempts.admit(rows["series"], rows["first_us"], start_us):
+                attempt.end("job_ended")
+                results.add_attempt(attempt)
+            owners, numbers = self.attempts.find(rows["series"])
+            self.late_records += int(rows["ops"][owners < 0].sum())
+        by_attempt = _split(rows | {"series": numbers}, owners)
+        transfers: dict[int, Columns] = {}
+        if length(fastest):
+            owners, numbers = self.attempts.find(fastest["series"])
+            transfers = _split(fastest | {"series": numbers}, owners)
+        for owner, own_rows in by_attempt.items():
+            attempt = self.attempts.running[owner]
+            if start_us < attempt.closed_us:
+                attempt.late_records += int(own_rows["ops"].sum())
+            else:
+                attempt.judge(own_rows, transfers.get(owner, {}), start_us + options.window_us, options)
+                results.add_window(attempt, own_rows, transfers.get(owner, {}))
+
+
+def _split(rows: Columns, owners: np.ndarray) -> dict[int, Columns]:
+    if owners.min() == owners.max():
+        return {int(owners[0]): rows} if owners[0] >= 0 else {}
+    order = order_by(owners)
+    rows, owners = take(rows, order), owners[order]
+    runs = Runs(changes(owners))
+    return {
+        int(owners[start]): take(rows, slice(start, last + 1))
+        for start, last in zip(runs.starts.tolist(), runs.lasts.tolist(), strict=True)
+        if owners[start] >= 0
+    }
+
+
+def _with_sums(windows: Columns, sums: Columns) -> Columns:
+    """The rows in order of window and series, each with what matching found for it."""
+    count = length(windows)
+    keys = concat([{name: part[name] for name in ("window", "series")} for part in (windows, sums) if part])
+    series = np.unique(keys["series"], return_inverse=True)[1]
+    # Stable, so a series' own row comes first. A second one is a second tailer's copy of it.
+    order = order_by(keys["window"], series)
+    runs = Runs(changes(keys["window"][order], series[order]))
+    summarised = order[runs.starts] < count
+    rows = take(windows, order[runs.starts][summarised])
+    for name in SUMS:
+        amounts = (
+            np.concatenate([np.zeros(count, np.int64), sums[name]]) if sums else np.zeros(count, np.int64)
+        )
+        rows[name] = runs.sum(amounts[order])[summarised]
+    return rows

@@ -1,0 +1,67 @@
+"""Cuts the running totals of a group's GPUs at the same collective of their anchor.
+
+Windows follow each host's clock, and end mid-step. Cutting by sequence number compares the very
+same steps on every member, however their clocks differ and whichever records were lost.
+"""
+
+import msgspec
+import numpy as np
+
+from laterank.stream.columns import Array, no_ints
+
+# The rows of a sample. BEHIND is how long the others waited for the GPU, less how long it waited.
+SEQ, WALL, INSIDE, BEHIND, BEHIND_PEERS = range(5)
+_ROWS = 5
+
+
+class Laps(msgspec.Struct):
+    # [row, GPU]: totals so far; and [sample, row, GPU]: the totals at each GPU's recent anchors.
+    totals: Array = msgspec.field(default_factory=lambda: np.zeros((_ROWS, 0)))
+    samples: Array = msgspec.field(default_factory=lambda: np.zeros((1, _ROWS, 0)))
+    # Where each GPU was last cut; -1 before its anchor's first record.
+    cut_seq: Array = msgspec.field(default_factory=no_ints)
+
+    def restart(self, moved: Array) -> None:
+        added = len(moved) - len(self.cut_seq)
+        self.totals = np.pad(self.totals, ((0, 0), (0, added)))
+        self.samples = np.pad(self.samples, ((0, 0), (0, 0), (0, added)))
+        self.cut_seq = np.where(moved, -1, np.pad(self.cut_seq, (0, added)))
+
+    def add(self, amounts: Array, gpus: Array, last_seq: Array, ops: Array, most_samples: int) -> None:
+        """Adds one window. `gpus` are those whose anchor ran in it, `ops` times up to `last_seq`."""
+        first_seq = last_seq - ops
+        # A counter that ran backwards, or a lap that was lost on the way, starts afresh too.
+        fresh = (self.cut_seq[gpus] < 0) | (self.totals[SEQ, gpus] != first_seq) | (ops < 0)
+        if fresh.any():
+            starting = gpus[fresh]
+            self.totals[SEQ, starting] = self.cut_seq[starting] = np.minimum(first_seq, last_seq)[fresh]
+            self.samples[:, :, starting] = self.totals[:, starting]
+        self.totals += amounts
+        if len(gpus):
+            self.totals[SEQ, gpus] = last_seq
+            sample = self.samples[-1].copy()
+            sample[:, gpus] = self.totals[:, gpus]
+            self.samples = np.concatenate([self.samples[1 - most_samples :], sample[None]])
+
+    def cut(self, group: Array, live: Array) -> tuple[Array, Array]:
+        """The GPUs whose whole group has moved on, and their amounts since the last cut as [row, GPU]."""
+        gpus = np.flatnonzero(live & (self.cut_seq >= 0))
+        groups = group[gpus]
+        start, end = np.zeros(len(group)), np.full(len(group), np.inf)
+        np.maximum.at(start, groups, np.maximum(self.cut_seq[gpus], self.samples[0, SEQ, gpus]))
+        np.minimum.at(end, groups, self.samples[-1, SEQ, gpus])
+        moved = end[groups] > start[groups]
+        gpus, groups = gpus[moved], groups[moved]
+        if not len(gpus):
+            return gpus, np.zeros((_ROWS, 0))
+        amounts = self._at(gpus, end[groups]) - self._at(gpus, start[groups])
+        self.cut_seq[gpus] = end[groups]
+        spent = ((self.samples[1:, SEQ] <= self.cut_seq) | (self.cut_seq < 0)).all(axis=1)
+        self.samples = self.samples[int(spent.sum()) :]
+        return gpus, amounts
+
+    def _at(self, gpus: Array, seq: Array) -> Array:
+        after = np.maximum((self.samples[:, SEQ, gpus] < seq).sum(axis=0), 1)
+        low, high = self.samples[after - 1, :, gpus].T, self.samples[after, :, gpus].T
+        totals: Array = low + (high - low) * ((seq - low[SEQ]) / np.maximum(high[SEQ] - low[SEQ], 1))
+        return totals

@@ -1,0 +1,124 @@
+"""The shape of one attempt: its GPUs, communicators and pipeline stages."""
+
+from collections.abc import Hashable, Iterable
+from functools import cached_property
+
+import msgspec
+import numpy as np
+
+from laterank.incidents import Suspect
+from laterank.stream.bandwidth import bus_factor
+from laterank.stream.columns import Array, Columns
+from laterank.stream.inside import MOST_NEIGHBOURS
+from laterank.stream.judge.stages import Lane, pipeline_stages
+from laterank.stream.notes import P2P_OPS, SYNCHRONOUS_OPS, Series
+
+
+def _numbered(keys: Iterable[Hashable]) -> Array:
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
+
+
+class Layout(msgspec.Struct, dict=True):
+    """Series only ever join at the end, so the numbers of series, GPUs and channels stay valid.
+
+    A channel is one op of one communicator. All that is derived is cached until the next change.
+    """
+
+    series: list[Series] = []
+    # For each communicator with Send and Recv, its (sender, receiver) pairs. None for an all-to-all.
+    lanes: dict[str, set[tuple[int, int]] | None] = {}
+    revision: int = 0
+
+    def changed(self) -> None:
+        self.revision += 1
+        self.__dict__.clear()
+
+    def add_lanes(self, lanes: Iterable[Lane]) -> None:
+        touched = set()
+        for comm, sender, receiver in lanes:
+            pairs = self.lanes.setdefault(comm, set())
+            if pairs is not None and (sender, receiver) not in pairs:
+                pairs.add((sender, receiver))
+                touched.add(comm)
+        for comm in touched:
+            links = {(min(pair), max(pair)) for pair in self.lanes[comm] or ()}
+            ends = np.unique(np.array(list(links)), return_counts=True)[1]
+            if ends.max() > MOST_NEIGHBOURS or any(low == high for low, high in links):
+                self.lanes[comm] = None
+        if touched:
+            self.changed()
+
+    @cached_property
+    def of_series(self) -> Columns:
+        every = self.series
+        return {
+            "gpu": _numbered((each.place.host, each.place.pid, each.slot) for each in every),
+            "comm": _numbered(each.comm for each in every),
+            "channel": _numbered((each.comm, each.op) for each in every),
+            "nranks": np.array([each.nranks for each in every]),
+            "nnodes": np.array([each.nnodes for each in every]),
+            "synchronous": np.array([each.op in SYNCHRONOUS_OPS for each in every]),
+            "p2p": np.array([each.op in P2P_OPS for each in every]),
+            "exchange": np.array(
+                [each.op in P2P_OPS and self.lanes.get(each.comm, ()) is None for each in every]
+            ),
+            "bus_factor": np.array([bus_factor(each.op, each.nranks) for each in every], float),
+        }
+
+    @cached_property
+    def gpus(self) -> list[Series]:
+        """A series of each GPU, which names it: one with a bus id where there is any."""
+        named: dict[int, Series] = {}
+        for gpu, series in zip(self.of_series["gpu"].tolist(), self.series, strict=True):
+            if gpu not in named or (series.gpu and not named[gpu].gpu):
+                named[gpu] = series
+        return list(named.values())
+
+    @cached_property
+    def host(self) -> Array:
+        return _numbered(gpu.place.host for gpu in self.gpus)
+
+    @cached_property
+    def holders(self) -> dict[tuple[str, int], int]:
+        gpus = self.of_series["gpu"].tolist()
+        return {(series.comm, series.rank): gpu for series, gpu in zip(self.series, gpus, strict=True)}
+
+    @cached_property
+    def members(self) -> dict[str, list[int]]:
+        members: dict[str, list[int]] = {}
+        for (comm, _), gpu in self.holders.items():
+            members.setdefault(comm, []).append(gpu)
+        return members
+
+    @cached_property
+    def processes(self) -> dict[tuple[str, int], list[int]]:
+        processes: dict[tuple[str, int], list[int]] = {}
+        for number, gpu in enumerate(self.gpus):
+            processes.setdefault((gpu.place.host, gpu.place.pid), []).append(number)
+        return processes
+
+    @cached_property
+    def stage(self) -> Array:
+        """Each GPU's place in its pipeline, or -1."""
+        lanes = [(comm, *pair) for comm, pairs in self.lanes.items() for pair in pairs or ()]
+        stages = pipeline_stages(lanes, self.holders)
+        return np.array([stages.get(gpu, -1) for gpu in range(len(self.gpus))])
+
+    @cached_property
+    def unseen_ranks(self) -> int:
+        """The most ranks that any one communicator lacks."""
+        nranks = {series.comm: series.nranks for series in self.series}
+        return max(0, *(nranks[comm] - len(members) for comm, members in self.members.items()))
+
+    @cached_property
+    def sample(self) -> float:
+        return min(series.sample for series in self.series)
+
+    def per_gpu(self, series: Array, amounts: Array) -> Array:
+        return np.bincount(self.of_series["gpu"][series], amounts, len(self.gpus))
+
+    def suspect(self, gpu: int, score: float | None = None) -> Suspect:
+        named = self.gpus[gpu]
+        place = named.place
+        return Suspect(host=place.host, node=place.node, pid=place.pid, gpu=named.gpu, score=score)

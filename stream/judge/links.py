@@ -1,0 +1,161 @@
+"""The `slow_link` and `fabric` verdicts: which transfers are slow, and what they have in common."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from laterank.incidents import Evidence, SlowTransfer, Suspect
+from laterank.stream.columns import Array
+from laterank.stream.judge.layout import Layout
+from laterank.stream.judge.ledger import MOST_SUSPECTS, Finding, Ledger, Moment
+from laterank.stream.judge.pace import Pace
+from laterank.stream.judge.paths import Paths
+from laterank.stream.settings import StageOptions
+
+_CAUSE = "transfers"
+# A link at half speed is a hardware fault even in a job that hardly feels it, so less cost suffices.
+_COST_PART = 0.4
+_FABRIC_SHARE = 0.75
+_MOST_LISTED = 8
+
+
+@dataclass(frozen=True)
+class _Group:
+    """The GPUs of a communicator or of a pipeline's hop."""
+
+    gpus: frozenset[int]
+    between_hosts: bool
+
+
+class Links:
+    def __init__(self, layout: Layout, pace: Pace, paths: Paths, options: StageOptions) -> None:
+        self._layout, self._pace, self._paths, self._options = layout, pace, paths, options
+
+    def review(self, ledger: Ledger, moment: Moment) -> None:
+        options, points, state = self._options, self._pace.span_points, self._paths.state
+        paths = self._paths.current(moment.now_us, 4 * max(self._pace.step_us, options.window_us))
+        past, siblings = self._paths.expected(paths, points)
+        expected, best = np.maximum(past, siblings), self._paths.best(points)[paths]
+        is_open = _CAUSE in ledger.cases
+        ratio = (1 + options.slow_transfer_ratio) / 2 if is_open else options.slow_transfer_ratio
+        slow = (best < expected * ratio) & (state["seen"][paths] >= points)
+        cost = self._cost(paths[slow], best[slow], expected[slow]) if slow.any() else 0.0
+        bad = cost >= options.page_score * _COST_PART * (0.5 if is_open else 1)
+        patience_us = max(options.resolve_after_s * 1e6, options.page_after_steps * self._pace.step_us)
+        if not (ledger.follow(_CAUSE, cost, bad, moment, patience_us) if is_open else bad):
+            return
+        # Paths are seen at different moments, so those that have only begun to be slow count with the slow.
+        lately = self._paths.best(2)[paths]
+        slowing = lately < expected * (1 + options.slow_transfer_ratio) / 2
+        healthy = ~slowing & (self._paths.best(1)[paths] >= expected * 0.9) & (expected > 0)
+        listed = [
+            self._slow_transfer(paths[at], lately[at], expected[at], past[at] >= siblings[at] * 0.9)
+            for at in np.flatnonzero(slow)[
+                np.argsort((best / np.maximum(expected, 1e-9))[slow], kind="stable")
+            ][:_MOST_LISTED]
+        ]
+        slowing &= slow | (lately < expected * options.slow_transfer_ratio)
+        onset_us = int(state["good_us"][paths[slow]].min())
+        if listed[0].against == "siblings":
+            onset_us = moment.now_us - round(points * max(self._pace.step_us, options.window_us))
+        finding = self._finding(
+            self._groups(paths[slowing]), self._groups(paths[healthy]), listed, cost, onset_us
+        )
+        if is_open:
+            ledger.refresh(_CAUSE, finding, moment)
+        else:
+            ledger.open(_CAUSE, finding, moment)
+
+    def _cost(self, paths: Array, speed: Array, expected: Array) -> float:
+        """The share of wall time that the worst-hit communicator spends on the slowness."""
+        state = self._paths.state
+        share = state["ops_per_us"][paths] * state["bytes"][paths] * (1 / speed - 1 / expected)
+        return min(
+            float(np.bincount(self._layout.of_series["comm"][state["series"][paths]], share).max()), 1.0
+        )
+
+    def _groups(self, paths: Array) -> set[_Group]:
+        between_hosts = self._paths.state["between_hosts"]
+        return {
+            _Group(frozenset(self._paths.gpus(self._layout, path)), bool(between_hosts[path]))
+            for path in paths
+        }
+
+    def _slow_transfer(self, path: int, speed: float, expected: float, by_past: bool) -> SlowTransfer:
+        layout, state = self._layout, self._paths.state
+        series = layout.series[state["series"][path]]
+        to_gbs = float(layout.of_series["bus_factor"][state["series"][path]]) / 1000
+        hosts = sorted({layout.gpus[gpu].place.host for gpu in self._paths.gpus(layout, path)})
+        return SlowTransfer(
+            comm=series.comm,
+            op=series.op if state["sender"][path] < 0 else "Send",
+            bytes=int(state["bytes"][path]),
+            nranks=series.nranks,
+            hosts=hosts[:MOST_SUSPECTS],
+            busbw_gbs=round(float(speed) * to_gbs, 3),
+            expected_gbs=round(float(expected) * to_gbs, 3),
+            against="past" if by_past else "siblings",
+        )
+
+    def _finding(
+        self, slow: set[_Group], healthy: set[_Group], listed: list[SlowTransfer], cost: float, onset_us: int
+    ) -> Finding:
+        layout, worst = self._layout, listed[0]
+        between_hosts = any(group.between_hosts for group in slow)
+        # NVLink's health says nothing of a NIC's, nor the other way round.
+        healthy = {group for group in healthy - slow if group.between_hosts == between_hosts}
+        evidence = Evidence(
+            step_us=round(self._pace.step_us), slow_transfers=listed, healthy_comms=len(healthy)
+        )
+        figures = f"{worst.op} runs at {worst.busbw_gbs:.3g} GB/s instead of {worst.expected_gbs:.3g}"
+        figures += f", which costs up to {cost:.0%} of the time."
+        crossing = sum(group.between_hosts for group in slow)
+        if (
+            between_hosts
+            and crossing >= _FABRIC_SHARE * (crossing + len(healthy))
+            and not self._one_gpu(slow)
+        ):
+            return Finding(
+                "fabric", f"Transfers between hosts are slow throughout: {figures}", evidence, cost, onset_us
+            )
+        gpus = self._shared(slow, healthy)
+        by_host: dict[str, list[int]] = defaultdict(list)
+        for gpu in gpus:
+            by_host[layout.gpus[gpu].place.host].append(gpu)
+        suspects = [
+            layout.suspect(own[0], cost)
+            if len(own) == 1
+            else Suspect(host=host, node=layout.gpus[own[0]].place.node, score=cost)
+            for host, own in sorted(by_host.items())
+        ]
+        where = (
+            f"through {suspects[0].host}" if len(suspects) == 1 else f"through one of {len(suspects)} hosts"
+        )
+        return Finding(
+            "slow_link",
+            f"Transfers {where} are slow: {figures}",
+            evidence,
+            cost,
+            onset_us,
+            suspects,
+            place=layout.gpus[gpus[0]].place if len(suspects) == 1 else None,
+            names_gpu=len(gpus) == 1,
+        )
+
+    @staticmethod
+    def _one_gpu(slow: set[_Group]) -> bool:
+        return len(slow) > 2 and len(frozenset.intersection(*(group.gpus for group in slow))) == 1
+
+    def _shared(self, slow: set[_Group], healthy: set[_Group]) -> list[int]:
+        """What all slow groups have and no healthy one has: a GPU if possible, else a host."""
+        host = self._layout.host.tolist()
+        cleared = {gpu for group in healthy for gpu in group.gpus}
+        involved = {gpu for group in slow for gpu in group.gpus}
+        shared_gpus = frozenset.intersection(*(group.gpus for group in slow))
+        shared_hosts = set.intersection(*({host[gpu] for gpu in group.gpus} for group in slow))
+        on_shared_hosts = {gpu for gpu in involved if host[gpu] in shared_hosts}
+        narrowest = (
+            shared_gpus - cleared or on_shared_hosts - cleared or on_shared_hosts or involved - cleared
+        )
+        return sorted(narrowest or involved)

@@ -1,0 +1,213 @@
+"""The late-rank score: each GPU's own time against its peers', over a trailing span of whole steps."""
+
+import math
+
+import msgspec
+import numpy as np
+
+from laterank.stream.columns import Array, Columns, extend, no_ints
+from laterank.stream.judge import laps
+from laterank.stream.judge.anchors import Anchors
+from laterank.stream.judge.laps import Laps
+from laterank.stream.judge.layout import Layout
+from laterank.stream.judge.overlap import Overlap
+from laterank.stream.judge.quantiles import TYPICAL, group_quantile, quantile, typical_peer
+from laterank.stream.settings import StageOptions
+
+# A point is one cut of a GPU's laps. Its rows; all but the last two are shares of its wall time.
+EXCESS, OWN, BEHIND, BEHIND_PEERS, WALL_US, STEPS = range(6)
+HISTORY = 32
+_GPU_STATE = {
+    "seen_us": 0,
+    "score": math.nan,
+    "own": math.nan,
+    "point_us": 0,
+    "records": 0.0,
+    "expected": 0.0,
+    # For GPUs without good peers: the own time of a step at the start, and its growth since.
+    "base_us": 0.0,
+    "base_points": 0,
+    "growth": 1.0,
+}
+# The first points are warm-up, and the next ones are the baseline.
+_WARM_POINTS, _BASE_POINTS = 2, 6
+# A lighter pipeline stage has time to spare; delay within it costs only while the pipeline fills and drains.
+_COST_WITHIN_SLACK = 0.25
+# Below this share of the records, what a GPU did between them is anyone's guess.
+LEAST_COVERAGE = 0.2
+
+
+class Pace(msgspec.Struct):
+    anchors: Anchors = msgspec.field(default_factory=Anchors)
+    laps: Laps = msgspec.field(default_factory=Laps)
+    overlap: Overlap = msgspec.field(default_factory=Overlap)
+    gpus: Columns = {}
+    # [row, GPU, point], newest last, zero where there is none yet.
+    history: Array = msgspec.field(default_factory=lambda: np.zeros((6, 0, HISTORY), np.float32))
+    points: Array = msgspec.field(default_factory=no_ints)
+    step_us: float = 0
+    # How many points make the span over which a fault must last.
+    span_points: int = 4
+    cut_us: int = 0
+    # Recent counts of records in synchronous collectives: all, and those whose collective was whole.
+    recorded: float = 0
+    whole: float = 0
+
+    def observe(self, layout: Layout, rows: Columns, now_us: int, options: StageOptions) -> Array:
+        """Takes one window's rows, and returns the GPUs that have a new point."""
+        count, series = len(layout.gpus), rows["series"]
+        if count > len(self.points):
+            extend(self.gpus, count, _GPU_STATE)
+            self.history = np.pad(self.history, ((0, 0), (0, count - len(self.points)), (0, 0)))
+            self.points = np.pad(self.points, (0, count - len(self.points)))
+        moved = self.anchors.update(layout, rows, now_us, options.window_us, self.points)
+        if moved is not None:
+            self.laps.restart(moved)
+            self.gpus["base_points"][moved], self.gpus["growth"][moved] = 0, 1
+        records = layout.per_gpu(series, rows["ops"])
+        self.gpus["seen_us"][records > 0] = now_us
+        for name, amounts in (("records", records), ("expected", layout.per_gpu(series, rows["expected"]))):
+            self.gpus[name] = self.gpus[name] * np.where(records > 0, 0.75, 1) + amounts
+        self._add_laps(layout, rows, options)
+
+        # Points are kept a quarter of the span apart, so that short windows leave the history as long.
+        if now_us - self.cut_us < options.page_after_s * 1e6 / 4 and self.points.min() >= self.span_points:
+            return no_ints()
+        self.cut_us = now_us
+        gpus, amounts = self.laps.cut(self.anchors.group, self.live(now_us, options))
+        timed = amounts[laps.WALL] > 0
+        gpus, amounts = gpus[timed], amounts[:, timed]
+        if len(gpus):
+            self._add_points(layout, gpus, amounts, now_us)
+            self._score(layout, gpus, options)
+        return gpus
+
+    def live(self, now_us: int, options: StageOptions) -> Array:
+        patience_us = max(4 * self.step_us, 3 * options.window_us, 6e6) if self.step_us else math.inf
+        live: Array = now_us - self.gpus["seen_us"] <= patience_us
+        return live
+
+    def coverage(self) -> Array:
+        coverage: Array = self.gpus["records"] / np.maximum(self.gpus["expected"], 1e-9)
+        return coverage
+
+    def latest_excess(self) -> float:
+        """The largest excess at the last point, or infinity before every GPU has one."""
+        return float(self.history[EXCESS, :, -1].max()) if self.points.min() else math.inf
+
+    def mean(self, row: int, points: int, gpus: Array | slice = slice(None)) -> Array:
+        """A row's mean over the last points, weighted by their wall time."""
+        wall_us = self.history[WALL_US, gpus, -points:]
+        mean: Array = (self.history[row, gpus, -points:] * wall_us).sum(1) / np.maximum(wall_us.sum(1), 1)
+        return mean
+
+    def _add_laps(self, layout: Layout, rows: Columns, options: StageOptions) -> None:
+        series, facts = rows["series"], layout.of_series
+        gpu = facts["gpu"][series]
+        self.recorded = self.recorded * 0.8 + int(rows["ops"] @ facts["synchronous"][series])
+        self.whole = self.whole * 0.8 + int(rows["complete"].sum())
+        # Gaps that all ranks share are operations too small to be recorded, which take no time to speak of.
+        lossy = self.whole < 0.98 * self.recorded or layout.sample < 1
+        behind_us = rows["behind_us"] * (
+            (rows["expected"] if lossy else rows["ops"]) / np.maximum(rows["matched"], 1)
+        )
+        hidden_us = behind_us * self.overlap.hidden_share(layout, rows)
+
+        anchor = self.anchors.series[gpu]
+        ticks = np.flatnonzero(series == anchor)
+        amounts = np.zeros_like(self.laps.totals)
+        amounts[laps.INSIDE] = layout.per_gpu(series, hidden_us)
+        amounts[laps.INSIDE, gpu[ticks]] += (
+            rows["lap_inside_us"][ticks] + rows["lap_guessed_us"][ticks] * lossy
+        )
+        amounts[laps.WALL, gpu[ticks]] = rows["lap_us"][ticks]
+        amounts[laps.BEHIND] = layout.per_gpu(series, behind_us - hidden_us)
+        with_peers = facts["comm"][series] == facts["comm"][anchor]
+        amounts[laps.BEHIND_PEERS] = layout.per_gpu(series, (behind_us - hidden_us) * with_peers)
+        most_samples = int(options.max_skew_s / options.window) + 16
+        self.laps.add(amounts, gpu[ticks], rows["last_seq"][ticks], rows["lap_ops"][ticks], most_samples)
+
+    def _add_points(self, layout: Layout, gpus: Array, amounts: Array, now_us: int) -> None:
+        group = self.anchors.group[gpus]
+        # The members share their wall time. One value for all keeps the dump threads' jitter out.
+        wall_us = group_quantile(group, amounts[laps.WALL], 0.5)
+        own = 1 - amounts[laps.INSIDE] / wall_us
+        excess = own - typical_peer(group, own)
+        weak = self._lacks_peers(layout)[gpus]
+        if weak.any():
+            excess = np.fmax(
+                excess, self._slowdown(gpus, own, wall_us / amounts[laps.SEQ]) + np.where(weak, 0, np.nan)
+            )
+        behind, behind_peers = (amounts[row] / wall_us for row in (laps.BEHIND, laps.BEHIND_PEERS))
+        point = [
+            np.clip(np.nan_to_num(excess), -1, 1),
+            np.clip(own, 0, 1),
+            behind - np.nan_to_num(typical_peer(group, behind)),
+            behind_peers - np.nan_to_num(typical_peer(group, behind_peers)),
+            wall_us,
+            amounts[laps.SEQ],
+        ]
+        self.history[:, gpus] = np.concatenate(
+            [self.history[:, gpus, 1:], np.array(point)[:, :, None]], axis=2
+        )
+        self.points[gpus] += 1
+        self.gpus["point_us"][gpus] = now_us
+
+    def _lacks_peers(self, layout: Layout) -> Array:
+        """Whether a GPU has no peers, or only some that a slow host would slow with it."""
+        group = self.anchors.group
+        first_host = np.zeros(len(group), np.int64)
+        first_host[group] = layout.host
+        spread = np.bincount(group, layout.host != first_host[group]) > 0
+        lacks: Array = (np.bincount(group)[group] < 2) | (~spread[group] & (layout.host.max() > 0))
+        return lacks
+
+    def _slowdown(self, gpus: Array, own: Array, step_us: Array) -> Array:
+        """The share of wall time by which own time has grown since the start, beyond the job's growth."""
+        state, own_us = self.gpus, np.maximum(own * step_us, 1)
+        taken = state["base_points"][gpus] - _WARM_POINTS
+        learning = (taken >= 0) & (taken < _BASE_POINTS)
+        base_us = state["base_us"][gpus]
+        state["base_us"][gpus] = base_us = base_us + (own_us - base_us) * learning / (
+            np.maximum(taken, 0) + 1
+        )
+        state["base_points"][gpus] += 1
+        state["growth"][gpus] = np.where(taken > 0, own_us / np.maximum(base_us, 1), 1)
+        slowdown: Array = own * (1 - quantile(state["growth"], TYPICAL) / state["growth"][gpus]) * (taken > 0)
+        return slowdown
+
+    def _score(self, layout: Layout, gpus: Array, options: StageOptions) -> None:
+        recent = self.history[:, gpus[:: max(1, len(gpus) // 16)], -8:]
+        self.step_us = quantile(recent[WALL_US][recent[STEPS] > 0] / recent[STEPS][recent[STEPS] > 0], 0.45)
+        span_us = max(options.page_after_s * 1e6, options.page_after_steps * self.step_us)
+        point_us = max(options.window_us, self.step_us, options.page_after_s * 1e6 / 4)
+        self.span_points = max(3, math.ceil(span_us / point_us - 0.01))
+        points = self.score_points()
+        self.gpus["own"][gpus] = self.mean(OWN, points, gpus)
+        excess = self.mean(EXCESS, points, gpus)
+        trusted = self.coverage()[gpus] >= LEAST_COVERAGE * layout.sample
+        self.gpus["score"][gpus] = np.where(trusted, self.saving(layout, gpus, excess), np.nan)
+
+    def score_points(self) -> int:
+        """Lost records make single points noisy, so the score then looks further back."""
+        return self.span_points * (1 if self.whole >= 0.9 * self.recorded else 2)
+
+    def saving(self, layout: Layout, gpus: Array, excess: Array) -> Array:
+        """Turns a GPU's excess of own time into what the job would save without it."""
+        excess = np.maximum(excess, 0)
+        if layout.stage.max() < 1:
+            return excess
+        own = self.stage_own(layout)
+        slack = np.nan_to_num(np.nanmax(own) - own[gpus]) * ~self._lacks_peers(layout)[gpus]
+        saving: Array = excess - np.minimum(excess, slack) * (1 - _COST_WITHIN_SLACK)
+        return saving
+
+    def stage_own(self, layout: Layout) -> Array:
+        """For each GPU, the share of own time that its pipeline stage needs.
+
+        Waiting in a collective too small to be recorded passes for own time, so the low values tell.
+        """
+        scored = np.flatnonzero(self.points > 0)
+        own = np.full(len(self.points), np.nan)
+        own[scored] = group_quantile(layout.stage[scored], self.gpus["own"][scored], 0.1)
+        return own

@@ -1,0 +1,35 @@
+"""Order statistics within groups, for comparing a GPU with its peers."""
+
+import numpy as np
+
+from laterank.stream.columns import Array, Runs, changes
+
+# A little below the median, so that the reference stays a healthy GPU when half the peers are slow.
+TYPICAL = 0.4
+
+
+def typical_peer(group: Array, values: Array) -> Array:
+    """For each row, the typical value among the other rows of its group; NaN where it has none."""
+    order = np.lexsort((values, group))
+    runs = Runs(changes(group[order]))
+    starts, others = runs.spread(runs.starts), runs.spread(runs.sizes - 1)
+    pick = starts + (others * TYPICAL).astype(np.int64)
+    pick += pick >= np.arange(len(order))
+    result = np.empty(len(order))
+    result[order] = np.where(others > 0, values[order][np.minimum(pick, len(order) - 1)], np.nan)
+    return result
+
+
+def group_quantile(group: Array, values: Array, share: float) -> Array:
+    """For each row, that quantile of its group, itself included."""
+    order = np.lexsort((values, group))
+    runs = Runs(changes(group[order]))
+    result = np.empty(len(order))
+    result[order] = runs.spread(values[order][runs.starts + (runs.sizes * share).astype(np.int64)])
+    return result
+
+
+def quantile(values: Array, share: float) -> float:
+    """One of the values itself, and far quicker on short arrays than numpy's."""
+    place = min(int(values.size * share), values.size - 1)
+    return float(np.partition(values, place, axis=None)[place])

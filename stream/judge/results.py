@@ -1,0 +1,209 @@
+"""Gathers what the judge has found into rows for the store."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from laterank.incidents import Incident
+from laterank.stream.columns import Array, Columns, concat, length
+from laterank.stream.judge.attempt import Attempt, scores_of
+from laterank.stream.judge.layout import Layout
+from laterank.stream.judge.ledger import REFRESH_US, Ledger
+from laterank.stream.notes import Series
+from laterank.stream.settings import StageOptions
+from laterank.tables import NAME, SCHEMAS, Rows
+
+_PLACE = ("host", "pid", "node", "cluster", "labels")
+_SERIES = ("gpu", "slot", "comm", "comm_name", "rank", "nranks", "nnodes", "op")
+
+
+def _identities(every: Sequence[Series]) -> dict[str, pa.Array]:
+    values = {name: [getattr(series.place, name) for series in every] for name in _PLACE}
+    values |= {name: [getattr(series, name) for series in every] for name in _SERIES}
+    numeric = ("pid", "slot", "rank", "nranks", "nnodes")
+    return {
+        name: pa.array(column, pa.int32() if name in numeric else NAME) for name, column in values.items()
+    }
+
+
+def _names(layout: Layout, of: str) -> dict[str, pa.Array]:
+    """The identity columns of the layout's series or GPUs, cached along with all else that it derives."""
+    cache = vars(layout)
+    if f"names of {of}" not in cache:
+        cache[f"names of {of}"] = _identities(getattr(layout, of))
+    names: dict[str, pa.Array] = cache[f"names of {of}"]
+    return names
+
+
+def _table(
+    name: str, columns: Columns, names: dict[str, pa.Array], rows: Array, **constants: str
+) -> pa.Table:
+    """NaN in `columns` becomes NULL. `rows` picks each row's identity among `names`."""
+    arrays, picks = [], pa.array(rows)
+    for field in SCHEMAS[name]:
+        if field.name in constants:
+            zeros = np.zeros(len(rows), np.int32)
+            arrays.append(pa.DictionaryArray.from_arrays(zeros, [constants[field.name]], safe=False))
+        elif field.name in columns:
+            arrays.append(pa.array(columns[field.name], from_pandas=True).cast(field.type, safe=False))
+        else:
+            arrays.append(names[field.name].take(picks))
+    return pa.Table.from_arrays(arrays, schema=SCHEMAS[name])
+
+
+class Results:
+    def __init__(self, options: StageOptions) -> None:
+        self._options = options
+        self._tables: dict[str, list[pa.Table]] = defaultdict(list)
+        self._rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        # Windows are turned into Arrow together, which costs far less than one by one.
+        self._windows: dict[int, tuple[Attempt, dict[str, list[Columns]]]] = {}
+
+    def add_window(self, attempt: Attempt, rows: Columns, fastest: Columns) -> None:
+        parts = self._windows.setdefault(id(attempt), (attempt, defaultdict(list)))[1]
+        start_us, scores = int(rows["window"][0]), scores_of(attempt, rows, self._options)
+        count = len(scores["score"])
+        stamp = {"window": np.full(count, start_us), "version": np.full(count, attempt.records)}
+        parts["scores"].append(scores | stamp | {"number": np.arange(count)})
+        parts["rank_windows"].append(rows)
+        if length(fastest):
+            parts["transfers"].append(fastest)
+        own_us, score = (scores[name][~np.isnan(scores[name])] for name in ("own_us", "score"))
+        own = float(own_us.mean()) / self._options.window_us if len(own_us) else None
+        transfer_part = attempt.activity.transfer_part()
+        self._rows["job_windows"].append(
+            {
+                "job": attempt.job,
+                "attempt": attempt.id,
+                "window_start": start_us,
+                "window_end": attempt.closed_us,
+                "gpus": count,
+                "records": int(rows["ops"].sum()),
+                "coverage": attempt.window_coverage,
+                "step_us": round(attempt.pace.step_us) or None,
+                "own_share": own,
+                "transfer_share": None if own is None else (1 - own) * transfer_part,
+                "wait_share": None if own is None else (1 - own) * (1 - transfer_part),
+                "top_score": float(score.max()) if len(score) else None,
+                "version": attempt.records,
+            }
+        )
+
+    def add_attempt(self, attempt: Attempt) -> None:
+        """Writes what has changed of the attempt itself, its members and its incidents."""
+        state = attempt.last_us // REFRESH_US, attempt.verdict(), attempt.late_records
+        reshaped = attempt.members_revision != attempt.layout.revision
+        if state == attempt.written and not (attempt.ended or attempt.ledger.changed or reshaped):
+            return
+        attempt.written, attempt.writes = state, attempt.writes + 1
+        version, layout = attempt.records + attempt.writes, attempt.layout
+        self.add_incidents(attempt.ledger, version)
+        row = {
+            "job": attempt.job,
+            "attempt": attempt.id,
+            "started_at": attempt.started_us,
+            "ended_at": attempt.last_us if attempt.ended else None,
+            "updated_at": attempt.last_us,
+            "gpus": len(layout.gpus),
+            "nodes": int(layout.host.max()) + 1,
+            "verdict": attempt.verdict(),
+            "coverage": attempt.activity.coverage(layout),
+            "gpu_hours_lost": None
+            if attempt.verdict() == "insufficient_data"
+            else attempt.ledger.gpu_hours_lost,
+            "step_us": round(attempt.pace.step_us) or None,
+            "records": attempt.records,
+            "late_records": attempt.late_records,
+            "cluster": attempt.cluster,
+            "labels": attempt.labels,
+            "missing": attempt.missing if attempt.verdict() == "insufficient_data" else None,
+            "version": version,
+        }
+        self.add_job(row)
+        if reshaped:
+            attempt.members_revision = layout.revision
+            self._add_members(attempt, version)
+            for part in attempt.parts:
+                self.add_job(row | {"attempt": part, "merged_into": attempt.id})
+
+    def add_job(self, row: dict[str, Any]) -> None:
+        self._rows["jobs"].append(row)
+
+    def add_incidents(self, ledger: Ledger, version: int) -> None:
+        latest = {incident.id: incident for incident in map(Incident.model_validate_json, ledger.changed)}
+        ledger.changed = []
+        self._rows["incidents"] += [incident.as_row() | {"version": version} for incident in latest.values()]
+
+    def _add_members(self, attempt: Attempt, version: int) -> None:
+        layout = attempt.layout
+        series = np.array(
+            list({(each.comm, each.rank): at for at, each in enumerate(layout.series)}.values())
+        )
+        stage = layout.stage[layout.of_series["gpu"][series]]
+        columns = {"stage": np.where(stage < 0, np.nan, stage), "version": np.full(len(series), version)}
+        names = _names(layout, "series")
+        self._tables["members"].append(
+            _table("members", columns, names, series, job=attempt.job, attempt=attempt.id)
+        )
+
+    def flush_windows(self) -> None:
+        """Names the gathered windows' rows. Must run before an attempt's layout changes."""
+        for attempt, parts in self._windows.values():
+            layout, labels = attempt.layout, {"job": attempt.job, "attempt": attempt.id}
+            for name, build in (("scores", dict), ("rank_windows", _rank_windows), ("transfers", _transfers)):
+                if not parts[name]:
+                    continue
+                rows = concat(parts[name])
+                if name != "scores":
+                    rows["bus_factor"] = layout.of_series["bus_factor"][rows["series"]]
+                    rows["number"] = rows["series"]
+                columns = build(rows) | {"window_start": rows["window"]}
+                columns["window_end"] = rows["window"] + self._options.window_us
+                names = _names(layout, "gpus" if name == "scores" else "series")
+                table = _table(name, columns, names, rows["number"], **labels)
+                self._tables[name].append(_as_sends(table) if name == "transfers" else table)
+        self._windows.clear()
+
+    def rows(self) -> Rows:
+        self.flush_windows()
+        for name, rows in self._rows.items():
+            if rows:
+                self._tables[name].append(pa.Table.from_pylist(rows, SCHEMAS[name]))
+        return {name: pa.concat_tables(tables) for name, tables in self._tables.items()}
+
+
+def _rank_windows(rows: Columns) -> Columns:
+    matched = np.where(rows["matched"] > 0, 1, np.nan)
+    return {name: rows[name] for name in ("ops", "bytes", "exec_us", "last_seq")} | {
+        "exec_us_p50": rows["p50_us"],
+        "exec_us_p99": rows["p99_us"],
+        "busbw_gbs": rows["bytes"]
+        * rows["bus_factor"]
+        / np.where(rows["exec_us"] > 0, rows["exec_us"], np.nan)
+        / 1e3,
+        "wait_us": rows["wait_us"] * matched,
+        "late_us": rows["late_us"] * matched,
+        "coverage": rows["ops"] / rows["expected"],
+        "version": rows["ops"] + rows["matched"] + rows["complete"],
+    }
+
+
+def _transfers(rows: Columns) -> Columns:
+    return {name: rows[name] for name in ("size_class", "total_bytes", "bytes", "exec_us")} | {
+        "ops": rows["count"],
+        "busbw_gbs": rows["bytes"] * rows["bus_factor"] / rows["exec_us"] / 1e3,
+        "rank": np.where(rows["sender"] < 0, np.nan, rows["sender"]),
+        "peer": np.where(rows["receiver"] < 0, np.nan, rows["receiver"]),
+        "version": rows["count"] * rows["ends"],
+    }
+
+
+def _as_sends(transfers: pa.Table) -> pa.Table:
+    """A Send and its Recv are one transfer, whichever of the two names the row."""
+    op = transfers["op"].combine_chunks()
+    names = ["Send" if name == "Recv" else name for name in op.dictionary.to_pylist()]
+    renamed = pa.array(names, NAME).take(op.indices)
+    return transfers.set_column(transfers.schema.get_field_index("op"), transfers.schema.field("op"), renamed)

@@ -1,0 +1,115 @@
+"""Decides how far a job has got, from the marks of its sources."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from laterank.frames import END_US
+from laterank.stream.columns import Backlog, length
+from laterank.stream.stage import JobProgress
+
+# The mark of a source with only debug logs: it holds no window open, but its job has not ended.
+NO_RECORDS_US = END_US - 1
+# A live source's mark follows the broker's clock. One this far off has a wrong clock, or replays old logs.
+_WRONG_CLOCK_US = 600_000_000
+# A longer gap in pipeline time is an outage of Kafka or the workers, which is no tailer's fault.
+_LONGEST_STEP_MS = 2_000
+# Tailers of one job start within moments of each other.
+_SETTLE_MS = 2_000
+_FUTURE_PATIENCE_MS = 120_000
+
+
+class Stopwatch(msgspec.Struct):
+    """Counts the pipeline time during which the pipeline ran."""
+
+    clock_ms: int | None = None
+    elapsed_ms: int = 0
+
+    def advance(self, clock_ms: int) -> None:
+        if self.clock_ms is not None:
+            self.elapsed_ms += min(max(clock_ms - self.clock_ms, 0), _LONGEST_STEP_MS)
+        self.clock_ms = clock_ms
+
+
+def slowest(sources: Iterable[JobProgress], clock_ms: int) -> JobProgress:
+    """The progress that all sources have made, leaving out the silent while any other still speaks."""
+    sources = list(sources)
+    running = [source for source in sources if source.event_us != END_US]
+    if not running:
+        return JobProgress(END_US, blind=any(source.blind for source in sources))
+    heard = [source for source in running if not source.blind]
+    if not heard:
+        return JobProgress(min(source.event_us for source in running), blind=True)
+    now_us = clock_ms * 1000
+    if any(abs(source.event_us - now_us) < _WRONG_CLOCK_US for source in heard):
+        # Read to its end and still far behind its peers: a slow clock must not hold the job for good.
+        heard = [s for s in heard if s.caught_up_ms is None or s.event_us > now_us - _WRONG_CLOCK_US]
+    caught_up = [source.caught_up_ms for source in heard if source.caught_up_ms is not None]
+    return JobProgress(
+        min(source.event_us for source in heard), min(caught_up) if len(caught_up) == len(heard) else None
+    )
+
+
+class _Hold(msgspec.Struct):
+    since_ms: int
+    event_us: int
+
+
+class Gate(msgspec.Struct):
+    """Holds a job's windows for sources that must exist, but have not been heard from yet."""
+
+    since_ms: int
+    passed_us: int = 0
+    missing_ranks: dict[str, int] = {}
+    holds: dict[str, _Hold] = {}
+    was_blind: bool = False
+
+    def saw_ranks(self, new_ranks: dict[str, tuple[int, int]], elapsed_ms: int) -> None:
+        for comm, (count, nranks) in new_ranks.items():
+            if comm not in self.missing_ranks:
+                self.holds[comm] = _Hold(elapsed_ms, self.passed_us)
+            self.missing_ranks[comm] = self.missing_ranks.get(comm, nranks) - count
+            if self.missing_ranks[comm] <= 0:
+                del self.missing_ranks[comm]
+                self.holds.pop(comm, None)
+
+    def limit(self, progress: JobProgress, elapsed_ms: int, timeout_ms: int) -> JobProgress:
+        if self.was_blind and not progress.blind:
+            # After an outage that silenced them all, the first source back waits for the others.
+            self.holds[""] = _Hold(elapsed_ms, self.passed_us)
+        self.was_blind = progress.blind
+        self.holds = {
+            key: hold for key, hold in self.holds.items() if elapsed_ms - hold.since_ms < timeout_ms
+        }
+        limits_us = [hold.event_us for hold in self.holds.values()]
+        if elapsed_ms - self.since_ms < min(_SETTLE_MS, timeout_ms):
+            limits_us.append(0)
+        if limits_us:
+            return JobProgress(min(progress.event_us, *limits_us))
+        if progress.event_us < NO_RECORDS_US:
+            self.passed_us = progress.event_us
+        return progress
+
+
+class FutureGuard(msgspec.Struct):
+    """Keeps a host whose clock is far ahead from filling a backlog with windows that never close."""
+
+    since_ms: int | None = None
+
+    def drop(self, backlogs: Iterable[Backlog], progress: JobProgress, elapsed_ms: int) -> int:
+        """Returns how many rows were dropped from the first backlog."""
+        backlogs = list(backlogs)
+        horizon_us = progress.event_us + _WRONG_CLOCK_US
+        if progress.caught_up_ms is None or all((each.last_us() or 0) < horizon_us for each in backlogs):
+            self.since_ms = None
+        elif self.since_ms is None:
+            self.since_ms = elapsed_ms
+        elif elapsed_ms - self.since_ms > _FUTURE_PATIENCE_MS:
+            self.since_ms = None
+            return [_drop_after(backlog, horizon_us) for backlog in backlogs][0]  # noqa: RUF015
+        return 0
+
+
+def _drop_after(backlog: Backlog, horizon_us: int) -> int:
+    dropped = backlog.pop_where(lambda rows: rows[backlog.time] >= horizon_us)
+    return int(dropped["ops"].sum()) if "ops" in dropped else length(dropped)

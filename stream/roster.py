@@ -1,0 +1,211 @@
+"""The series that one decode partition has seen of one job, and what it remembers of each."""
+
+from collections.abc import Callable
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from laterank.stream.columns import (
+    Array,
+    Columns,
+    Index,
+    Runs,
+    changes,
+    distinct,
+    extend,
+    key_of,
+    order_by,
+    take,
+)
+from laterank.stream.notes import P2P_OPS, SYNCHRONOUS_OPS, Place, Series
+
+_IDENTITY = (
+    "host",
+    "pid",
+    "node",
+    "cluster",
+    "labels",
+    "comm",
+    "comm_name",
+    "rank",
+    "nranks",
+    "nnodes",
+    "op",
+)
+_SERIES_STATE = {
+    # The furthest record that has arrived, by which a resent one is told from a new one.
+    "high_seq": -1,
+    "high_us": -1,
+    # The last record in a closed window, with its GPU's running totals at that moment.
+    "last_seq": -1,
+    "lap_end_us": -1,
+    "lap_inside_us": 0,
+    "lap_guessed_us": 0,
+    "announced_us": -1,
+    "device": -1,
+    # Send and Recv share one sequence counter, which the first of the two keeps.
+    "counter": -1,
+    "counter_seq": -1,
+}
+_DEVICE_STATE = {"inside_us": 0, "guessed_us": 0, "closed_us": 0}
+# The judge may have let go of a quiet series, or lost its state: it is introduced again this often.
+_ANNOUNCE_EVERY_US = 20_000_000
+
+
+def series_keys(records: pa.Table) -> Array:
+    ops = records["op"].combine_chunks()
+    ops = ops if pa.types.is_dictionary(ops.type) else ops.dictionary_encode()
+    op_keys = np.array([key_of(op) for op in ops.dictionary.to_pylist()], np.int64)
+    members: Array = records["member"].to_numpy().view(np.int64)
+    keys: Array = members ^ op_keys[ops.indices.to_numpy()]
+    return keys
+
+
+class Roster(msgspec.Struct):
+    index: Index = msgspec.field(default_factory=Index)
+    series: list[Series] = []
+    # By series: facts that never change, and state.
+    facts: Columns = {}
+    state: Columns = {}
+    # By GPU.
+    devices: dict[tuple[str, int, int], int] = {}
+    device_state: Columns = {}
+    counters: dict[tuple[str, int, str, int], int] = {}
+    # For each process, the slot of each (comm, rank), and of each bus id.
+    slots: dict[tuple[str, int], dict[str, dict[int, int]]] = {}
+    bus_slots: dict[tuple[str, int], dict[str, int]] = {}
+
+    def number(self, records: pa.Table) -> tuple[Array, dict[str, tuple[int, int]]]:
+        """Each record's series number, and the ranks not seen before, by communicator."""
+        keys, codes = distinct(series_keys(records))
+        numbers = self.index.find(keys)
+        new = np.flatnonzero(numbers < 0)
+        if not len(new):
+            return numbers[codes], {}
+        first_rows = np.empty(len(keys), np.int64)
+        first_rows[codes[::-1]] = np.arange(len(codes))[::-1]
+        firsts = records.select([*_IDENTITY, "file_id", "sample"]).take(first_rows[new])
+        values = zip(keys[new].tolist(), *(_values(column) for column in firsts.columns), strict=True)
+        numbers[new] = len(self.series) + np.arange(len(new))
+        new_ranks = self._add([Series(row[0], Place(*row[1:6]), *row[6:]) for row in values])
+        return numbers[codes], new_ranks
+
+    def _add(self, added: list[Series]) -> dict[str, tuple[int, int]]:
+        start = len(self.series)
+        self.series += added
+        self.index.add(np.array([series.key for series in added], np.int64))
+        extend(self.state, len(self.series), dict(_SERIES_STATE))
+        facts: Columns = {
+            "channel": np.array([key_of(series.comm, series.op) for series in added], np.int64),
+            "comm": np.array([key_of(series.comm) for series in added], np.int64),
+            "rank": np.array([series.rank for series in added], np.int64),
+            "nranks": np.array([series.nranks for series in added], np.int32),
+            "synchronous": np.array([series.op in SYNCHRONOUS_OPS for series in added]),
+            "p2p": np.array([series.op in P2P_OPS for series in added]),
+            "receives": np.array([series.op == "Recv" for series in added]),
+        }
+        self.facts = {k: np.concatenate([self.facts.get(k, new[:0]), new]) for k, new in facts.items()}
+        new_ranks: dict[str, tuple[int, int]] = {}
+        for number, series in enumerate(added, start):
+            process = series.place.host, series.place.pid
+            ranks = self.slots.setdefault(process, {}).setdefault(series.comm, {})
+            if series.rank not in ranks:
+                ranks[series.rank] = -1
+                new_ranks[series.comm] = new_ranks.get(series.comm, (0, 0))[0] + 1, series.nranks
+            member = (*process, series.comm, series.rank)
+            shared = series.op in P2P_OPS
+            self.state["counter"][number] = self.counters.setdefault(member, number) if shared else number
+        return new_ranks
+
+    def drop_repeats(self, records: Columns) -> Columns:
+        """Leaves out records that have arrived before, and sorts the rest by series."""
+        records = take(records, order_by(records["series"]))
+        runs, known = self._runs(records)
+        if not (records["seq"] > runs.previous(records["seq"], self.state["high_seq"][known])).all():
+            records = take(records, order_by(records["series"], records["ts"], records["seq"]))
+            series, seq, ts = records["series"], records["seq"], records["ts"]
+            ahead = (seq > self.state["high_seq"][series]) | (ts > self.state["high_us"][series])
+            records = take(records, ahead & changes(series, ts, seq))
+            runs, known = self._runs(records)
+        for name, column in (("high_seq", "seq"), ("high_us", "ts")):
+            self.state[name][known] = np.maximum(self.state[name][known], runs.max(records[column]))
+        return records
+
+    @staticmethod
+    def _runs(records: Columns) -> tuple[Runs, Array]:
+        runs = Runs(changes(records["series"]))
+        return runs, records["series"][runs.starts]
+
+    def is_late(self, records: Columns) -> Array:
+        """Whether each record's GPU has already been summed up for the record's window."""
+        # A series with no GPU yet has -1, and so reads the zero at the end.
+        closed_us = np.append(self.device_state.get("closed_us", []), 0).astype(np.int64)
+        late: Array = records["ts"] < closed_us[self.state["device"]][records["series"]]
+        return late
+
+    def announce(
+        self, numbers: Array, first_us: Array, bus_id: Callable[[Series], str | None]
+    ) -> list[Series]:
+        """Gives new series their GPU, and returns those that the judge should be told of."""
+        announced_us = self.state["announced_us"][numbers]
+        due = (announced_us < 0) | (first_us - announced_us >= _ANNOUNCE_EVERY_US)
+        # In order of time and rank, so that slots do not depend on how the records were batched.
+        numbers, first_us = numbers[due], first_us[due]
+        order = order_by(first_us, self.facts["rank"][numbers], self.index.keys[numbers])
+        self.state["announced_us"][numbers] = first_us
+        announced = []
+        for number in numbers[order].tolist():
+            series = self.series[number]
+            series.gpu = series.gpu or bus_id(series)
+            if series.slot < 0:
+                series.slot = self._slot(series)
+                device = series.place.host, series.place.pid, series.slot
+                self.state["device"][number] = self.devices.setdefault(device, len(self.devices))
+            announced.append(series)
+        if announced:
+            extend(self.device_state, len(self.devices), dict(_DEVICE_STATE))
+        return announced
+
+    def _slot(self, series: Series) -> int:
+        """Without a bus id, a process's nth rank in each communicator is taken for the same GPU."""
+        process = series.place.host, series.place.pid
+        ranks = self.slots[process][series.comm]
+        if ranks[series.rank] < 0:
+            slot = sum(taken >= 0 for taken in ranks.values())
+            if series.gpu:
+                by_bus = self.bus_slots.setdefault(process, {})
+                slot = by_bus.setdefault(series.gpu, len(by_bus))
+            ranks[series.rank] = slot
+        return ranks[series.rank]
+
+    def without_idle(self, before_us: int) -> "Roster":
+        """A roster of the series that have had a record since then. Their numbers change."""
+        kept = np.flatnonzero(self.state["high_us"] >= before_us)
+        if len(kept) == len(self.series):
+            return self
+        fresh = Roster()
+        if not len(kept):
+            return fresh
+        fresh._add([self.series[number] for number in kept])
+        fresh.state |= {name: self.state[name][kept] for name in _SERIES_STATE if name != "counter"}
+        device = fresh.state["device"]
+        old_devices, device[device >= 0] = np.unique(device[device >= 0], return_inverse=True)
+        names = list(self.devices)
+        fresh.devices = {names[old]: new for new, old in enumerate(old_devices.tolist())}
+        fresh.device_state = take(self.device_state, old_devices)
+        fresh.bus_slots = {
+            process: slots for process, slots in self.bus_slots.items() if process in fresh.slots
+        }
+        for series in fresh.series:
+            fresh.slots[series.place.host, series.place.pid][series.comm][series.rank] = series.slot
+        return fresh
+
+
+def _values(column: pa.ChunkedArray) -> list[object]:
+    if not pa.types.is_dictionary(column.type):
+        return list(column.to_pylist())
+    # Equal strings then share one object, which matters with a hundred thousand series.
+    encoded = column.combine_chunks()
+    names = encoded.dictionary.to_pylist()
+    return [None if code is None else names[code] for code in encoded.indices.to_pylist()]
