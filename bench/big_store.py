@@ -50,7 +50,7 @@ _TERMS = {
     "transfer_us": "if(tensor, 1200, 45000)",
     "busbw_gbs": "size / transfer_us / 1e3 * 2 * (nranks - 1) / nranks",
     # The culprit's host waits for it in the tensor group, and the others for that host.
-    "waits_us": f"if({{slow:Bool}} AND NOT culprit AND tensor = (host = '{SLOW_HOST}'), intDiv(400000, ops), 0)",
+    "waits_us": f"if({{slow:Bool}} AND NOT culprit AND tensor = (host = '{SLOW_HOST}'), 400000 DIV ops, 0)",
 }
 _PLACE = "job, host, pid, node, labels"
 _WINDOW = "window_start, window_end, version"
@@ -60,7 +60,7 @@ _TABLES = {
     "collectives": (
         (
             f"{GPUS} * {_CALLS}",
-            f"intDiv(number, {_CALLS}) % {GPUS} AS g, number % {_CALLS} AS i, i < 96 AS tensor",
+            f"intDiv(number, {_CALLS}) % {GPUS} AS g, number % {_CALLS} AS i, i < {_TENSOR_CALLS} AS tensor",
         ),
         f"{_PLACE}, comm, nranks, nnodes, rank, op",
         {

@@ -80,6 +80,9 @@ def read_json(text: str) -> Draft:
     with contextlib.suppress(ValueError):
         draft.local_time = datetime.fromisoformat(document.start_time)
     for result in document.results:
+        # A row ends with this key. Without it, its last number may have lost digits.
+        if not draft.ended and isinstance(result, dict) and "experiment_name" not in result:
+            continue
         try:
             row = _Row.model_validate(result)
         except ValidationError:

@@ -117,7 +117,7 @@ def _grid(matrix: Matrix) -> list[str]:
     if len(hosts) > _MOST_GRID_HOSTS or len(matrix.pairs) < len(hosts):
         return []
     marks = {frozenset(pair.hosts): _MARKS[pair.outcome] for pair in matrix.pairs}
-    stem = os.path.commonprefix(hosts)
+    stem = os.path.commonprefix(hosts)  # noqa: RUF071  These are names, not paths.
     heads = [host.removeprefix(stem) for host in hosts]
     numbered = not all(0 < len(head) <= 2 for head in heads)
     heads = [str(number) for number in range(1, len(hosts) + 1)] if numbered else heads

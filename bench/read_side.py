@@ -1,0 +1,73 @@
+"""Times `laterank diagnose` as a user runs it, start-up included, on a large store of simulated jobs.
+
+    python -m bench.read_side [--collectives 100000000] [--db DIR]
+
+Exits 1 if a diagnosis is wrong or takes over 2 s. `SELECT 1` shows how much of that is start-up, and a
+scan of the job's collectives what the window views save.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+from bench.big_store import SLOW_HOST, SLOW_PID, build
+from laterank.sinks.options import StoreOptions
+from laterank.sinks.store import open_store
+from laterank.wording import columns
+
+_TARGET_S = 2.0
+_COMMANDS = {
+    "start-up": ["sql", "SELECT 1"],
+    "scan": ["sql", "SELECT host, pid, sum(exec_us) FROM collectives WHERE job = 'big' GROUP BY host, pid"],
+    "diagnose big": ["diagnose", "big", "--json"],
+    "diagnose big --against job-01": ["diagnose", "big", "--against", "job-01", "--json"],
+    "diagnose job-01": ["diagnose", "job-01"],
+    "diagnose": ["diagnose"],
+    f"diagnose --host {SLOW_HOST}": ["diagnose", "--host", SLOW_HOST],
+}
+
+
+def _time(words: list[str], db: str) -> float:
+    started = time.perf_counter()
+    command = [sys.executable, "-m", "laterank", *words, "--db", db]
+    output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    elapsed_s = time.perf_counter() - started
+    if "--json" in words:
+        suspect = json.loads(output)["suspects"][0]
+        if (suspect["host"], suspect["pid"]) != (SLOW_HOST, SLOW_PID):
+            sys.exit(f"`{' '.join(words)}` blames {suspect}, not the GPU that was made slow")
+    return elapsed_s
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--collectives", type=int, default=100_000_000)
+    parser.add_argument("--db", help="keep the store here, or reuse one that bench.big_store built")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        db = arguments.db or f"{scratch}/store"
+        with open_store(StoreOptions(db=db), create=True) as store:
+            if not store.rows("SELECT job FROM jobs LIMIT 1"):
+                build(store, arguments.collectives)
+            (size,) = store.rows("SELECT sum(records) AS collectives, count() AS jobs FROM jobs")
+        times_s = {
+            name: statistics.median(_time(words, db) for _ in range(arguments.repeats))
+            for name, words in _COMMANDS.items()
+        }
+    print(
+        f"{size['collectives']:,} simulated collectives in {size['jobs']} jobs; medians of {arguments.repeats}"
+    )
+    rows = [[name, f"{s:.2f}", f"{s / times_s['start-up']:.2f}"] for name, s in times_s.items()]
+    print("\n".join(columns([["", "seconds", "x start-up"], *rows], right=(1, 2))))
+    slow = [name for name, seconds in times_s.items() if name.startswith("diagnose") and seconds > _TARGET_S]
+    print(f"over {_TARGET_S} s: {', '.join(slow)}" if slow else f"every diagnose is within {_TARGET_S} s")
+    return int(bool(slow))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,232 @@
+"""Answers each question of the tree in words, with its figures."""
+
+from laterank.baselines.plan import plan_pairs
+from laterank.diagnosis.bandwidth import Rating
+from laterank.diagnosis.case import Case
+from laterank.diagnosis.cause import Cause
+from laterank.diagnosis.health import Difference, summarise
+from laterank.diagnosis.model import Answer
+from laterank.incidents import Evidence, Suspect
+from laterank.wording import counted, duration, figure, listed, size
+
+_KIND, _WHO = "Compute or communication?", "Everyone or someone?"
+_LINK, _FAULT = "Which link?", "What is wrong with it?"
+_MOST_DETAILS = 4
+_NO_RECORDS = "It has no Inspector records of this time, and only they hold durations."
+_UNEVEN = {
+    "heavy_stage": "One pipeline stage, in all its replicas. Give it fewer layers.",
+    "rotating": "Someone else in each step, as with uneven batches or garbage collection.",
+    "checkpoints": "The same ranks now and then, as when they write checkpoints.",
+}
+
+
+def name_of(suspect: Suspect) -> str:
+    parts = [suspect.node or suspect.host]
+    parts += [f"pid {suspect.pid}"] if suspect.pid is not None else []
+    return " ".join(parts + ([f"(GPU {suspect.gpu})"] if suspect.gpu else []))
+
+
+def answers(case: Case) -> list[Answer]:
+    finding = case.cause.finding
+    evidence = case.cause.incident.evidence if case.cause.incident else Evidence()
+    if finding == "unknown":
+        return _unknown(case)
+    if finding == "stall":
+        silent = f" for {duration(evidence.silent_s)}" if evidence.silent_s else ""
+        who = listed(map(name_of, case.cause.suspects), most=3)
+        return [
+            Answer(question=_KIND, answer=f"Neither is slow: no collective finished{silent}."),
+            Answer(
+                question=_WHO, answer=f"Furthest behind: {who}." if who else "No rank is seen to be behind."
+            ),
+            _fault(case),
+        ]
+    if case.cause.is_network:
+        kind = Answer(question=_KIND, answer=f"Communication. {_split(case)}", details=_slow_transfers(case))
+        return [kind, _network_extent(case, evidence), _which_link(case), _fault(case)]
+    start = "Neither stands out." if finding == "none" else "Compute."
+    kind = Answer(question=_KIND, answer=f"{start} {_split(case)}", details=[_bandwidth(case)])
+    if finding == "none":
+        return [kind, Answer(question=_WHO, answer="Nobody keeps the others waiting for long.")]
+    if finding == "uneven_workload":
+        who = _UNEVEN.get(evidence.kind or "", "No one GPU: the delay follows the work.")
+        return [
+            kind,
+            Answer(question=_WHO, answer=who),
+            Answer(question=_FAULT, answer="The split of the work."),
+        ]
+    if finding == "all_gpus_slower":
+        return [
+            kind,
+            Answer(question=_WHO, answer="Everyone: even the quickest GPUs take longer."),
+            _fault(case),
+        ]
+    return [kind, _late_gpu(case, evidence), _fault(case)]
+
+
+def _unknown(case: Case) -> list[Answer]:
+    missing = case.attempt.missing or _NO_RECORDS
+    found = [
+        Answer(question=_KIND, answer=f"The data cannot say. {missing[0].upper()}{missing[1:].rstrip('.')}.")
+    ]
+    if hint := case.hint:
+        node = case.facts.node_of.get(hint.host, hint.host)
+        who = f"every process of {node}" if hint.pid is None else f"{node} pid {hint.pid}"
+        answer = (
+            f"A hint, not a verdict: {who} makes its NCCL calls {duration(hint.late_us / 1e6)} after its peers, "
+            f"on average over {counted(hint.calls, 'call')}."
+        )
+        limit = (
+            "Call times show a late CPU or data loader, or a clock that runs ahead, and can miss a slow GPU."
+        )
+        found.append(Answer(question=_WHO, answer=answer, details=[limit]))
+    return found
+
+
+def _split(case: Case) -> str:
+    pace = case.facts.pace
+    if not pace:
+        return "How its time divides is not known."
+    step = f"A step takes {duration(pace.step_us / 1e6)}" if pace.step_us else "Its time divides into"
+    return (
+        f"{step}: {pace.own_share:.0%} own time, {pace.transfer_share:.0%} transfers, "
+        f"{pace.wait_share:.0%} waiting."
+    )
+
+
+def _range(rating: Rating) -> str:
+    return " to ".join(dict.fromkeys(f"{comm.ratio:.0%}" for comm in (rating.comms[0], rating.comms[-1])))
+
+
+def _bandwidth(case: Case) -> str:
+    if case.ratings:
+        rating = case.ratings[0]
+        crossing = any(transfer.nnodes > 1 for transfer in case.facts.transfers)
+        where = " within hosts" if crossing and not any(comm.crosses for comm in rating.comms) else ""
+        rest = " Nothing matches those between hosts." if where else ""
+        return f"Transfers{where} reach {_range(rating)} of the bandwidth in {rating.basis}.{rest}"
+    if other := case.rating_by_other_hosts:
+        return f"Transfers reach {_range(other)} of the baselines of other hosts, which decide no verdict."
+    return "No baseline matches its transfers, so a network that was slow from the start would go unseen."
+
+
+def _slow_transfers(case: Case) -> list[str]:
+    cause = case.cause
+    if cause.rating:
+        worst = cause.rating.slow[0]
+        op, size_bytes, nranks = worst.transfer.op, worst.transfer.bytes, worst.transfer.nranks
+        seen_gbs, expected_gbs, where = (
+            worst.transfer.busbw_gbs,
+            worst.expected.busbw_gbs,
+            f"in {cause.basis}",
+        )
+        where += f", at {worst.expected.nranks} ranks" if worst.expected.nranks != nranks else ""
+    elif cause.incident and cause.incident.evidence.slow_transfers:
+        slow = min(
+            cause.incident.evidence.slow_transfers, key=lambda each: each.busbw_gbs / each.expected_gbs
+        )
+        op, size_bytes, nranks = slow.op, slow.bytes, slow.nranks
+        seen_gbs, expected_gbs = slow.busbw_gbs, slow.expected_gbs
+        where = "in communicators like it" if slow.against == "siblings" else "earlier in the job"
+    else:
+        return []
+    return [
+        f"{op} of {size(size_bytes)} on {nranks} ranks: {figure(seen_gbs)} GB/s, "
+        f"against {figure(expected_gbs)} GB/s {where}."
+    ]
+
+
+def _network_extent(case: Case, evidence: Evidence) -> Answer:
+    cause = case.cause
+    if rating := cause.rating:
+        crosses = any(comm.crosses for comm in rating.slow)
+        alike = [comm for comm in rating.comms if comm.crosses == crosses]
+        place = "between hosts" if crosses else "within a host"
+        tally = f"Slow communicators {place}: {sum(comm.slow for comm in alike)} of {len(alike)}."
+    else:
+        fine = "" if evidence.healthy_comms is None else f"; at their usual speed: {evidence.healthy_comms}"
+        tally = f"Slow communicators: {len({slow.comm for slow in evidence.slow_transfers})}{fine}."
+    if cause.finding == "slow_link":
+        return Answer(question=_WHO, answer=f"Someone. {tally}")
+    details = []
+    if (groups := cause.slow_groups()) and set.intersection(*groups):
+        details = ["They have hosts in common, so one bad host would look the same."]
+    return Answer(question=_WHO, answer=f"Everyone. {tally}", details=details)
+
+
+def _which_link(case: Case) -> Answer:
+    cause = case.cause
+    details = []
+    nodes = {case.facts.node_of.get(host, host) for host in cause.hosts or case.facts.node_of}
+    tested = [pair for pair in case.pair_tests.runs if nodes.intersection(pair.hosts) and pair.expected_gbs]
+    if slow := sorted({" + ".join(pair.hosts) for pair in tested if pair.outcome == "slow"}):
+        details.append(f"Slow in the imported pairwise tests: {listed(slow, most=3)}.")
+    if cause.finding == "slow_fabric":
+        answer = (
+            "No one link stands out. Look for a change of switch settings, firmware, placement or traffic."
+        )
+    elif len(cause.hosts) == 1:
+        within_host = {len(group) for group in cause.slow_groups()} == {1}
+        link = "The links between the GPUs" if within_host else "The network link"
+        answer = f"{link} of {listed(map(name_of, cause.suspects), most=3)}."
+    elif cause.hosts:
+        tests = counted(len(plan_pairs(cause.hosts, sorted(case.facts.node_of))), "pairwise test")
+        answer = f"Timings cannot tell {listed(sorted(nodes), most=4)} apart; {tests} can."
+    else:
+        answer = "The slow communicators share no host."
+    return Answer(question=_LINK, answer=answer, details=details)
+
+
+def _late_gpu(case: Case, evidence: Evidence) -> Answer:
+    suspects = case.cause.suspects
+    scored = [name_of(each) + (f", score {each.score:.2f}" if each.score else "") for each in suspects[:2]]
+    more = [f"and {len(suspects) - 2} more"] if len(suspects) > 2 else []
+    details = []
+    if evidence.own_share is not None and evidence.peer_own_share is not None:
+        details.append(
+            f"It spends {evidence.own_share:.0%} of its time outside NCCL, and its peers "
+            f"{evidence.peer_own_share:.0%}."
+        )
+    if evidence.chain:
+        first, *later = evidence.chain
+        passed_on = f", and pass the delay on in {counted(len(later), 'more communicator')}" if later else ""
+        details.append(
+            f"Its peers wait for it in {first.op} for {first.wait_share:.0%} of the time{passed_on}."
+        )
+    return Answer(question=_WHO, answer=f"Someone: {'; '.join(scored + more) or 'a GPU'}.", details=details)
+
+
+def _bears_on(cause: Cause, difference: Difference) -> bool:
+    device = difference.device
+    # What its peers have too does not explain why one suspect differs from them.
+    if difference.shared and cause.suspects:
+        return False
+    if device.side == "nic":
+        return cause.is_network or cause.finding == "stall"
+    gpus = {each.gpu for each in cause.suspects if (each.node or each.host) == device.node} or {None}
+    # A GPU reaches its NIC through PCIe.
+    return (not cause.is_network or difference.metric == "pcie_width") and bool(gpus & {None, device.name})
+
+
+def _fault(case: Case) -> Answer:
+    cause, node_of = case.cause, case.facts.node_of
+    nodes = [node_of.get(host, host) for host in cause.hosts] or sorted(set(node_of.values()))
+    reporting = [node for node in nodes if node in case.health]
+    found = [each for node in reporting for each in case.health[node] if _bears_on(cause, each)]
+    details = summarise(found)
+    if len(details) > _MOST_DETAILS:
+        details[_MOST_DETAILS - 1 :] = [
+            f"And {len(details) - _MOST_DETAILS + 1} more, in the view node_health."
+        ]
+    known = ""
+    if cause.finding == "late_cpu":
+        known = "Its CPU launches the work late: look at the data loader and at what else runs there. "
+    elif cause.incident and cause.incident.evidence.kind == "gpu":
+        known = "Its CPU is on time, and the GPU is slow. "
+    if details:
+        return Answer(question=_FAULT, answer=f"{known}Node health shows:", details=details)
+    if reporting:
+        where = listed(reporting, most=2)
+        return Answer(question=_FAULT, answer=f"{known}Nothing stands out in the node health of {where}.")
+    lacking = "There is no node health of that time: `laterank tail` samples it on each node."
+    return Answer(question=_FAULT, answer=known + lacking)

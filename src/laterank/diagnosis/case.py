@@ -1,0 +1,171 @@
+"""Gathers the evidence on one attempt, and follows it to a cause."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
+from functools import cached_property
+
+from laterank.baselines.reference import Reference
+from laterank.baselines.review import Review, review
+from laterank.baselines.runs import Run
+from laterank.diagnosis import bandwidth
+from laterank.diagnosis.attempts import Attempt, Span
+from laterank.diagnosis.bandwidth import Rating
+from laterank.diagnosis.cause import (
+    Cause,
+    gravest_cause,
+    judged_cause,
+    narrowed,
+    with_slower_gpus,
+    without_evidence,
+)
+from laterank.diagnosis.comparison import changes, compare_pace
+from laterank.diagnosis.facts import LONGEST_SPAN, Facts, last_minutes, recorded_span
+from laterank.diagnosis.health import Device, Difference, differences, gpu_running, read_devices
+from laterank.diagnosis.hint import hint_from, read_lags
+from laterank.diagnosis.model import Basis, Comparison, Hint
+from laterank.incidents import Suspect
+from laterank.sinks.store import Store
+
+# A quarter of the job must hold this many steps to be set beside another.
+_FEWEST_STEPS = 5
+
+
+class Case:
+    """Each part is worked out when it is first needed, so that listing jobs stays cheap."""
+
+    def __init__(
+        self, store: Store, attempt: Attempt, within: Span, runs: Sequence[Run], earlier: Facts | None = None
+    ) -> None:
+        self._store, self._within, self._runs = store, within, runs
+        self.attempt, self.earlier = attempt, earlier
+
+    @cached_property
+    def recorded(self) -> Span | None:
+        return recorded_span(self._store, self.attempt, self._within)
+
+    @cached_property
+    def facts(self) -> Facts:
+        """Of the last minutes of the gravest incident, or else of the job."""
+        span, incident = self.recorded, next(iter(self.attempt.incidents), None)
+        if span and incident and incident.verdict != "stalled":
+            during = Span(max(span.since, incident.onset_at), min(span.until, incident.updated_at))
+            span = during if during.length_s > 0 else span
+        return Facts(self._store, self.attempt, span and last_minutes(span))
+
+    @cached_property
+    def own_runs(self) -> list[Run]:
+        """The baselines that this job's hosts took part in. Others may be of other hardware."""
+        names = {name for pair in self.facts.node_of.items() for name in pair} if self._runs else set()
+        return [run for run in self._runs if names.intersection(run.hosts)]
+
+    def _rate(self, expectation: bandwidth.Expectation, basis: Basis) -> Rating | None:
+        facts = self.facts
+        wall_s = facts.span.length_s if facts.span else 0
+        rating = bandwidth.rate(facts.transfers, facts.members, wall_s, expectation, basis)
+        return rating if rating.comms else None
+
+    def _rate_by_runs(self, runs: Sequence[Run]) -> Rating | None:
+        return self._rate(bandwidth.from_baselines(Reference(runs)), "the baselines") if runs else None
+
+    @cached_property
+    def ratings(self) -> list[Rating]:
+        by_job = self.earlier and self._rate(bandwidth.from_job(self.earlier.transfers), "the earlier job")
+        return [rating for rating in (by_job, self._rate_by_runs(self.own_runs)) if rating]
+
+    @cached_property
+    def rating_by_other_hosts(self) -> Rating | None:
+        return None if self.ratings else self._rate_by_runs(self._runs)
+
+    @cached_property
+    def pair_tests(self) -> Review:
+        return review([run for run in self.own_runs if len(run.hosts) == 2], self.own_runs)
+
+    @cached_property
+    def _devices(self) -> list[Device]:
+        span = self.facts.span
+        if span and self.attempt.incidents and self.attempt.verdict == "stalled":
+            span = last_minutes(Span(span.since, max(span.until, self.attempt.incidents[0].updated_at)))
+        nodes = sorted(set(self.facts.node_of.values()))
+        return read_devices(self._store, nodes, span) if span and nodes else []
+
+    @cached_property
+    def health(self) -> dict[str, list[Difference]]:
+        return differences(self._devices)
+
+    @cached_property
+    def hint(self) -> Hint | None:
+        if self.cause.verdict != "insufficient_data":
+            return None
+        return hint_from(read_lags(self._store, self.attempt.job, self._within))
+
+    @cached_property
+    def comparison(self) -> Comparison | None:
+        """With the earlier job. Without one, with the job's own start, if all GPUs have slowed since."""
+        if self.earlier:
+            found = compare_pace(self.facts, self.earlier)
+            found.changes = changes(self.facts, self.earlier)
+            return found
+        span = self.recorded
+        if self.timed_cause.verdict != "healthy" or not span or not (pace := self.facts.pace):
+            return None
+        length = min(timedelta(seconds=span.length_s / 4), LONGEST_SPAN)
+        if not pace.step_us or length < _FEWEST_STEPS * timedelta(microseconds=pace.step_us):
+            return None
+        first = Facts(self._store, self.attempt, Span(span.since, span.since + length))
+        last = Facts(self._store, self.attempt, Span(span.until - length, span.until))
+        found = compare_pace(last, first)
+        return found if found.all_gpus_slower else None
+
+    @cached_property
+    def timed_cause(self) -> Cause:
+        """What the timings alone say."""
+        judged = judged_cause(self.attempt)
+        if judged.verdict == "healthy" and self._narrowed_in_time and not self.recorded:
+            return without_evidence("insufficient_data")
+        if judged.verdict == "insufficient_data":
+            return judged
+        return gravest_cause(judged, self.ratings)
+
+    @property
+    def _narrowed_in_time(self) -> bool:
+        return self._within != Span()
+
+    @cached_property
+    def fault(self) -> Cause:
+        """The cause as far as it decides the verdict and the suspects."""
+        found = self.timed_cause
+        if not found.is_network or len(found.hosts) == 1:
+            return found
+        node_of = self.facts.node_of
+        bad = {host for matrix in self.pair_tests.matrices for host in matrix.bad_hosts}
+        witnesses = {
+            "Pairwise tests point": bad,
+            "Node health points": {
+                node for node, own in self.health.items() if any(d.slows_link for d in own)
+            },
+        }
+        for witness, names in witnesses.items():
+            accused = {host for host, node in node_of.items() if {host, node} & names}
+            if (narrower := narrowed(found, accused, node_of, witness)) is not found:
+                return narrower
+        return found
+
+    @cached_property
+    def cause(self) -> Cause:
+        found = with_slower_gpus(self.fault, self.comparison, own_past=self.earlier is None)
+        return replace(found, suspects=[self._with_gpu(suspect) for suspect in found.suspects])
+
+    def _with_gpu(self, suspect: Suspect) -> Suspect:
+        """Inspector names no GPU. Without debug logs, NVML's list of pids does."""
+        gpu = suspect.gpu or gpu_running(self._devices, suspect.node or suspect.host, suspect.pid)
+        return suspect.model_copy(update={"gpu": gpu})
+
+    @property
+    def gpu_hours_lost(self) -> float | None:
+        """For transfers that were always slow: their cost in the minutes examined, over the whole time."""
+        rating = self.fault.rating
+        if not rating or not self.recorded:
+            return self.attempt.gpu_hours_lost
+        lost = max(comm.cost for comm in rating.slow) * self.attempt.gpus * self.recorded.length_s / 3600
+        return lost + (self.attempt.gpu_hours_lost or 0)

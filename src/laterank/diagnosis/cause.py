@@ -1,0 +1,141 @@
+"""Decides where the tree of questions ends, from the judge's incidents and the comparisons made here."""
+
+import statistics
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+from laterank.diagnosis.attempts import Attempt
+from laterank.diagnosis.bandwidth import Rating
+from laterank.diagnosis.model import Basis, Comparison, Finding
+from laterank.incidents import VERDICTS, Incident, Suspect, Verdict
+from laterank.wording import counted, duration, listed
+
+_FINDINGS: dict[Verdict, Finding] = {
+    "stalled": "stall",
+    "fabric": "slow_fabric",
+    "slow_link": "slow_link",
+    "late_rank": "slow_gpu",
+    "imbalance": "uneven_workload",
+    "healthy": "none",
+    "insufficient_data": "unknown",
+}
+_SUMMARIES: dict[Verdict, str] = {
+    "stalled": "Its collectives stopped.",
+    "fabric": "Transfers between hosts are slow throughout.",
+    "slow_link": "Transfers are slow in some communicators.",
+    "late_rank": "A GPU keeps its peers waiting.",
+    "imbalance": "The workload is uneven.",
+    "healthy": "No GPU or link holds the others up.",
+    "insufficient_data": "Too little was seen to say whether it is slow.",
+}
+
+
+@dataclass(frozen=True)
+class Cause:
+    verdict: Verdict
+    finding: Finding
+    summary: str
+    basis: Basis = "the job's own records"
+    suspects: list[Suspect] = field(default_factory=list)
+    # The one of these that it rests on.
+    incident: Incident | None = None
+    rating: Rating | None = None
+
+    @property
+    def hosts(self) -> list[str]:
+        return list(dict.fromkeys(suspect.host for suspect in self.suspects))
+
+    @property
+    def is_network(self) -> bool:
+        return self.finding in ("slow_fabric", "slow_link")
+
+    def slow_groups(self) -> list[set[str]]:
+        """The hosts of each slow communicator."""
+        if self.rating:
+            return [{gpu.host for gpu in comm.gpus} for comm in self.rating.slow]
+        return [set(slow.hosts) for slow in self.incident.evidence.slow_transfers] if self.incident else []
+
+
+def without_evidence(verdict: Verdict) -> Cause:
+    return Cause(verdict, _FINDINGS[verdict], _SUMMARIES[verdict])
+
+
+def judged_cause(attempt: Attempt) -> Cause:
+    alike = [incident for incident in attempt.incidents if incident.verdict == attempt.verdict]
+    if not alike:
+        return without_evidence(attempt.verdict)
+    first = alike[0]
+    suspects: dict[tuple[str, int | None, str | None], Suspect] = {}
+    for incident in alike:
+        culprit = [Suspect.model_validate(incident.model_dump())] if incident.host else []
+        for suspect in incident.suspects or culprit:
+            suspects.setdefault((suspect.host, suspect.pid, suspect.gpu), suspect)
+    late_cpu = first.verdict == "late_rank" and first.evidence.kind == "cpu"
+    finding = "late_cpu" if late_cpu else _FINDINGS[first.verdict]
+    return Cause(first.verdict, finding, first.summary, suspects=list(suspects.values()), incident=first)
+
+
+def gravest_cause(judged: Cause, ratings: Sequence[Rating]) -> Cause:
+    """The judge sees only what changed or differs within the job. What was always slow is found here."""
+
+    # Where the judge saw the fast transfers of the same job, it knows better which are slow.
+    if judged.is_network:
+        return judged
+    causes = [judged, *(_rated_cause(rating) for rating in ratings if rating.slow)]
+    return min(causes, key=lambda cause: VERDICTS.index(cause.verdict))
+
+
+def _rated_cause(rating: Rating) -> Cause:
+    slow = rating.slow
+    speed = f"at {statistics.median(comm.ratio for comm in slow):.0%} of the bandwidth in {rating.basis}"
+    if rating.is_fabric():
+        return Cause(
+            "fabric", "slow_fabric", f"Transfers between hosts run {speed}.", rating.basis, rating=rating
+        )
+    gpus = rating.suspects()
+    suspects = []
+    for host in dict.fromkeys(gpu.host for gpu in gpus):
+        first, *others = [gpu for gpu in gpus if gpu.host == host]
+        pid, bus_id = (None, None) if others else (first.pid, first.bus_id or None)
+        suspects.append(Suspect(host=host, node=first.node, pid=pid, gpu=bus_id))
+    summary = f"Transfers in {len(slow)} of {counted(len(rating.comms), 'communicator')} run {speed}."
+    return Cause("slow_link", "slow_link", summary, rating.basis, suspects, rating=rating)
+
+
+def narrowed(cause: Cause, accused: Collection[str], node_of: dict[str, str], witness: str) -> Cause:
+    """Uses what is known of the hosts themselves, where timings cannot separate them.
+
+    Every host takes part in every communicator of a data-parallel job. One bad host then slows them all,
+    as a slow fabric would.
+    """
+    groups = [group for group in cause.slow_groups() if len(group) > 1]
+    hosts = [host for host in cause.hosts or sorted(node_of) if host in accused]
+    explains_all = all(group & set(hosts) for group in groups)
+    if not hosts or len(hosts) >= len(cause.hosts or node_of) / 2 + 1 or not explains_all:
+        return cause
+    if cause.finding == "slow_fabric" and (not groups or len(hosts) > 2):
+        return cause
+    suspects = [suspect for suspect in cause.suspects if suspect.host in hosts]
+    return replace(
+        cause,
+        # An incident's verdict has been delivered, and stays.
+        verdict=cause.verdict if cause.incident else "slow_link",
+        finding="slow_link",
+        summary=f"{cause.summary} {witness} to {listed(node_of.get(host, host) for host in hosts)}.",
+        suspects=suspects or [Suspect(host=host, node=node_of[host]) for host in hosts],
+    )
+
+
+def with_slower_gpus(cause: Cause, comparison: Comparison | None, *, own_past: bool) -> Cause:
+    """No verdict fits: nobody waits for anybody, and no transfer is slow. So only the finding says it."""
+    if not (comparison and comparison.all_gpus_slower and comparison.now and comparison.earlier):
+        return cause
+    if cause.verdict not in ("healthy", "imbalance"):
+        return cause
+    now_s, earlier_s = comparison.now.own_us / 1e6, comparison.earlier.own_us / 1e6
+    summary = (
+        f"Every GPU computes more slowly than {'at the start' if own_past else f'in {comparison.job}'}: "
+        f"{duration(now_s)} for each {comparison.unit}, up from {duration(earlier_s)}."
+    )
+    basis: Basis = cause.basis if own_past else "the earlier job"
+    return Cause(cause.verdict, "all_gpus_slower", summary, basis)

@@ -1,0 +1,104 @@
+"""Lays out a diagnosis, or a list of jobs, for one screen."""
+
+import textwrap
+from collections.abc import Sequence
+
+from laterank.diagnosis.answers import name_of
+from laterank.diagnosis.model import Comparison, Diagnosis, JobSummary, StepTime
+from laterank.wording import columns, counted, duration, figure, moment, printable
+
+_WIDTH = 100
+
+
+def wrapped(text: str, first: str = "", rest: str = "") -> list[str]:
+    return textwrap.wrap(
+        printable(text),
+        _WIDTH,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
+
+
+def diagnosis_lines(diagnosis: Diagnosis) -> list[str]:
+    # "healthy" alone would mislead where all GPUs are slow together.
+    but = ", but slower" if diagnosis.finding == "all_gpus_slower" else ""
+    lines = [
+        *wrapped(f"{diagnosis.job}: {diagnosis.verdict}{but}. {diagnosis.summary}"),
+        *wrapped(_extent(diagnosis)),
+        "",
+    ]
+    for number, answer in enumerate(diagnosis.answers, start=1):
+        lines += wrapped(f"{answer.question} {answer.answer}", f"{number}. ", "   ")
+        lines += [line for detail in answer.details for line in wrapped(detail, "   ", "     ")]
+    if diagnosis.comparison:
+        lines += ["", *_comparison_lines(diagnosis, diagnosis.comparison)]
+    if diagnosis.notes:
+        lines += ["", *(line for note in diagnosis.notes for line in wrapped(note, "- ", "  "))]
+    if diagnosis.next_steps:
+        lines += ["", f"Log in to {diagnosis.log_in_to} first." if diagnosis.log_in_to else "Next:"]
+    for step in diagnosis.next_steps:
+        lines += [*wrapped(f"{step.purpose}:", "", "  "), *(f"  {command}" for command in step.commands)]
+    return lines
+
+
+def _extent(job: JobSummary) -> str:
+    parts = [f"{counted(job.gpus, 'GPU')} on {counted(job.nodes, 'host')}"] if job.gpus else []
+    if job.started_at:
+        length = f" for {duration((job.ended_at - job.started_at).total_seconds())}" if job.ended_at else ""
+        parts.append(f"from {moment(job.started_at)} UTC{length}")
+    if job.coverage is not None:
+        parts.append(f"{job.coverage:.0%} coverage")
+    if job.gpu_hours_lost:
+        parts.append(f"{_hours(job.gpu_hours_lost)} GPU-hours lost")
+    return f"{', '.join(parts)}." if parts else ""
+
+
+def _hours(gpu_hours: float | None) -> str:
+    return "" if gpu_hours is None else "<0.001" if 0 < gpu_hours < 0.001 else figure(gpu_hours)
+
+
+def _comparison_lines(diagnosis: Diagnosis, comparison: Comparison) -> list[str]:
+    def row(label: str, time: StepTime) -> list[str]:
+        parts_us = (time.step_us, time.own_us, time.transfer_us, time.wait_us)
+        return [label, *(duration(part_us / 1e6) for part_us in parts_us)]
+
+    itself = (comparison.job, comparison.attempt) == (diagnosis.job, diagnosis.attempt)
+    name = "its own start" if itself else f"{comparison.job}, attempt {comparison.attempt}"
+    changes = " ".join(comparison.changes)
+    now, earlier = comparison.now, comparison.earlier
+    if not now or not earlier:
+        return wrapped(
+            f"Against {name}: the times cannot be compared without Inspector records of both. {changes}"
+        )
+    speed = f"it runs at {earlier.step_us / now.step_us:.0%} of that speed"
+    verdict = (
+        speed if comparison.same_workload else "the two move different messages, so their steps differ anyway"
+    )
+    table = [
+        ["", comparison.unit, "own time", "transfers", "waiting"],
+        row("earlier", earlier),
+        row("now", now),
+    ]
+    return [
+        *wrapped(f"Against {name}: {verdict}. {changes}"),
+        *(f"  {line}" for line in columns(table, (1, 2, 3, 4))),
+    ]
+
+
+def list_lines(jobs: Sequence[JobSummary], limit: int) -> list[str]:
+    if not jobs:
+        return ["No job was found. Load one with `laterank run PATH`, or widen --since and --until."]
+    rows = [["JOB", "VERDICT", "GPU-HOURS LOST", "GPUS", "COVERAGE", "STARTED (UTC)", "SUSPECT"]]
+    for job in jobs[:limit]:
+        name = job.job + (f" ({len(job.attempts)} attempts)" if len(job.attempts) > 1 else "")
+        suspect = name_of(job.suspects[0].model_copy(update={"gpu": None})) if job.suspects else ""
+        suspect += f" and {len(job.suspects) - 1} more" if len(job.suspects) > 1 else ""
+        coverage = "" if job.coverage is None else f"{job.coverage:.0%}"
+        started = moment(job.started_at) if job.started_at else ""
+        rows.append(
+            [name, job.verdict, _hours(job.gpu_hours_lost), str(job.gpus or ""), coverage, started, suspect]
+        )
+    more = [f"And {len(jobs) - limit} more: raise --limit."] if len(jobs) > limit else []
+    return columns(rows, right=(2, 3, 4)) + more
