@@ -5,12 +5,10 @@ import shutil
 import urllib.error
 import urllib.parse
 import urllib.request
+from contextlib import contextmanager
 from datetime import timedelta
 
-import pytest
-
 from laterank.web.options import ServeOptions
-from laterank.web.server import serving
 from tests.support.data import missing
 from tests.support.store import SOME_TIME, put
 
@@ -42,10 +40,14 @@ def api(url, endpoint, **query):
     return json.loads(text)
 
 
-@pytest.fixture
-def url(store):
-    with serving(store, LOOPBACK) as address:
-        yield address
+@contextmanager
+def chromium():
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program("chromium"))
+        yield browser
+        browser.close()
 
 
 def add_job(

@@ -18,11 +18,11 @@ from laterank.service import Monitor, ServiceOptions
 from laterank.web.fleet import fleet
 from laterank.web.guard import add_headers, guard, refusal
 from laterank.web.host import host
-from laterank.web.job import job
+from laterank.web.job import diagnosis, job
 from laterank.web.metrics import fleet_metrics, lag_s
 from laterank.web.options import ServeOptions
 from laterank.web.reader import NotFound, Reader
-from laterank.web.scope import FleetQuery, HostQuery, JobQuery, Query, TrafficQuery
+from laterank.web.scope import AttemptQuery, FleetQuery, HostQuery, JobQuery, Query, TrafficQuery
 from laterank.web.traffic import traffic
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,7 @@ ENDPOINTS: dict[str, tuple[type[Query], Callable[[Reader, Any], BaseModel]]] = {
     "fleet": (FleetQuery, fleet),
     "traffic": (TrafficQuery, traffic),
     "job": (JobQuery, job),
+    "diagnosis": (AttemptQuery, diagnosis),
     "host": (HostQuery, host),
 }
 

@@ -17,7 +17,7 @@ _PLACE = f"""
 _PLACE_IN_CALLS = f"SELECT node, cluster, labels FROM calls WHERE {_HERE} LIMIT 1"
 _ATTEMPTS = f"(job, attempt) IN (SELECT job, attempt FROM members WHERE {_HERE})"
 _ACTIVITY = f"SELECT started_at AS began, {LAST_ACTIVE} AS ended FROM jobs WHERE {_ATTEMPTS}"
-_SAMPLED = "SELECT ts AS began, ts AS ended FROM node_health WHERE node = {node:String}"
+_SAMPLED = "SELECT ts AS began, addMicroseconds(ts, 1) AS ended FROM node_health WHERE node = {node:String}"
 _HEALTH = f"""
     SELECT device, metric, argMax(value, ts) AS latest, argMax(text, ts) AS latest_text,
         if(count() > 1, latest - argMin(value, ts), NULL) AS change, max(ts) AS latest_ts

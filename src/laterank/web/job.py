@@ -3,13 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+from laterank.diagnosis.diagnose import diagnose_job
+from laterank.diagnosis.model import Diagnosis
 from laterank.incidents import VERDICTS
+from laterank.sinks.options import StoreOptions
 from laterank.web import listings
 from laterank.web.bodies import Attempt, Bandwidth, Job, Series, Timeline
 from laterank.web.heat import heat_map, read_scores
 from laterank.web.matrix import read_matrix
 from laterank.web.reader import LAST_ACTIVE, NotFound, Reader
-from laterank.web.scope import JobQuery, Span, column_of, in_span
+from laterank.web.scope import AttemptQuery, JobQuery, Span, column_of, in_span
 from laterank.web.traffic import CALL_EXTENT
 
 _ATTEMPT = "job = {job:String} AND attempt = {attempt:String}"
@@ -31,12 +34,7 @@ _BANDWIDTH = f"""
 
 
 def job(reader: Reader, query: JobQuery) -> Job:
-    attempts = reader.rows(
-        f"""SELECT {listings.ATTEMPT_COLUMNS} FROM jobs WHERE job = {{job:String}}
-        ORDER BY attempt != {{attempt:String}}, {LAST_ACTIVE} DESC, attempt LIMIT 100""",
-        {"job": query.job, "attempt": query.attempt},
-    )
-    chosen = _choose(attempts, query)
+    chosen, attempts = _attempts(reader, query)
     parameters: dict[str, Any] = {"job": query.job, "attempt": chosen["attempt"]}
     has_records = any(attempt["records"] for attempt in attempts)
     incidents = listings.incidents(
@@ -57,15 +55,27 @@ def job(reader: Reader, query: JobQuery) -> Job:
     )
 
 
-def _choose(attempts: list[dict[str, Any]], query: JobQuery) -> dict[str, Any]:
-    """The attempt asked for; else the running one; else the latest of those with the gravest verdict."""
+def diagnosis(reader: Reader, query: AttemptQuery) -> Diagnosis:
+    chosen, _ = _attempts(reader, query)
+    flags = [] if reader.name == StoreOptions.model_fields["db"].default else ["--db", reader.name]
+    return diagnose_job(reader, query.job, attempt=chosen["attempt"], store_flags=flags, now=reader.now())
+
+
+def _attempts(reader: Reader, query: AttemptQuery) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The attempt asked for, else the running one, else the latest of the gravest; and all of them."""
+    attempts = reader.rows(
+        f"""SELECT {listings.ATTEMPT_COLUMNS} FROM jobs WHERE job = {{job:String}}
+        ORDER BY attempt != {{attempt:String}}, {LAST_ACTIVE} DESC, attempt LIMIT 100""",
+        {"job": query.job, "attempt": query.attempt},
+    )
     if not attempts:
         raise NotFound(f"There is no job {query.job!r} in this store. The fleet page lists the known ones.")
     if not query.attempt:
-        return min(attempts, key=lambda row: (row["ended_at"] is not None, VERDICTS.index(row["verdict"])))
+        chosen = min(attempts, key=lambda row: (row["ended_at"] is not None, VERDICTS.index(row["verdict"])))
+        return chosen, attempts
     if attempts[0]["attempt"] != query.attempt:
         raise NotFound(f"Job {query.job!r} has no attempt {query.attempt!r}. Leave the attempt out.")
-    return attempts[0]
+    return attempts[0], attempts
 
 
 def _timeline(reader: Reader, parameters: Mapping[str, Any], span: Span) -> Timeline:

@@ -23,7 +23,7 @@ _LIVE = f"""
     SELECT job, attempt, cluster, verdict, gpus, gpu_hours_lost, ended_at IS NULL AS running,
         toUnixTimestamp64Micro({LAST_ACTIVE}) / 1e6 AS active_s
     FROM jobs WHERE {LAST_ACTIVE} >= {SINCE}
-    ORDER BY running DESC, gpu_hours_lost DESC, gpus DESC, job, attempt LIMIT {MAX_JOBS}"""
+    ORDER BY running DESC, gpu_hours_lost DESC, gpus DESC, job, attempt LIMIT {{max_jobs:UInt32}}"""
 _RECENT = f"job IN {{jobs:Array(String)}} AND window_start >= {SINCE}"
 # Means over each job's last ten windows with data, since one window may hold only part of a step.
 _WINDOWS = f"""
@@ -60,7 +60,9 @@ def _gauge(name: str, text: str, rows: list[dict[str, Any]], value: str, labels:
 def fleet_metrics(reader: Reader) -> Iterator[Metric]:
     now = reader.now()
     parameters: dict[str, Any] = {"since_us": microseconds(now - LINGER), "now_s": int(now.timestamp())}
-    live = {(row["job"], row["attempt"]): row for row in reader.rows(_LIVE, parameters)}
+    live = {
+        (row["job"], row["attempt"]): row for row in reader.rows(_LIVE, parameters | {"max_jobs": MAX_JOBS})
+    }
     parameters["jobs"] = sorted({job for job, _ in live})
 
     def of_live_jobs(sql: str) -> list[dict[str, Any]]:

@@ -87,8 +87,9 @@ class RangeQuery(Query):
         until = self.until or newest
         last = self.last or default
         reach = first if last == "all" else until - timedelta(seconds=int(last[:-1]) * _UNIT_S[last[-1]])
-        since = self.since or max(first, reach)
-        return (since, until) if since < until else (min(since, until), min(since, until) + _MICROSECOND)
+        if self.since:
+            return self.since, max(until, self.since + _MICROSECOND)
+        return min(max(first, reach), until - _MICROSECOND), until
 
 
 def cut(since: datetime, until: datetime, window_us: int, newest: datetime | None) -> Span:
@@ -135,13 +136,12 @@ class TrafficQuery(FleetQuery):
     host: Name = ""
 
 
-class DiagnosisQuery(Query):
-    job: Name
-
-
-class JobQuery(RangeQuery):
+class AttemptQuery(Query):
     job: Name
     attempt: Name = ""
+
+
+class JobQuery(AttemptQuery, RangeQuery):
     # The part of the job's GPUs that the heat map shows, in the order of their hosts.
     first_gpu: int = Field(0, ge=0)
     gpu_count: int | None = Field(None, ge=1)

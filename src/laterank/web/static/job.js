@@ -29,10 +29,24 @@ function attemptChooser({ attempt, attempts }) {
   return select("Attempt", choices, attempt.attempt, (choice) => choose({ attempt: choice, first_gpu: "", gpu_count: "" }));
 }
 
-function verdictCard(job) {
-  const { attempt } = job;
+/** The diagnosis also has the baselines, so it can find a fault that the job's own records do not show. */
+function graver(attempt, diagnosis) {
+  const order = Object.keys(VERDICTS);
+  if (diagnosis?.attempt !== attempt.attempt || order.indexOf(diagnosis.verdict) >= order.indexOf(attempt.verdict)) return attempt;
+  const { verdict, summary, suspects, rests_on } = diagnosis;
+  const incident = { ...suspects[0], verdict, summary, suspects, rests_on, resolved_at: attempt.ended_at };
+  return { ...attempt, verdict, incident };
+}
+
+function stateOf({ incident, ended_at }) {
+  if (incident?.rests_on) return `Judged against ${incident.rests_on}`;
+  if (incident) return `Began ${format.stamp(incident.onset_at)} UTC · ${incidentState(incident)}`;
+  return ended_at ? `Ended ${format.ago(ended_at)}` : "Running";
+}
+
+function verdictCard(job, diagnosis) {
+  const attempt = graver(job.attempt, diagnosis);
   const { incident } = attempt;
-  const state = incident ? `Began ${format.stamp(incident.onset_at)} UTC · ${incidentState(incident)}` : attempt.ended_at ? `Ended ${format.ago(attempt.ended_at)}` : "Running";
   const numbers = figures([
     ["Score", format.percent(incident?.score)],
     ["GPU-hours lost", format.hours(attempt.gpu_hours_lost)],
@@ -42,7 +56,7 @@ function verdictCard(job) {
     ["Coverage", format.percent(attempt.coverage)],
     ["Node to drain", blames(incident) && incident.node !== incident.host ? incident.node : null],
   ]);
-  const top = [verdictBadge(attempt.verdict), state, attemptChooser(job)];
+  const top = [verdictBadge(attempt.verdict), stateOf(attempt), attemptChooser(job)];
   return hero({ tone: VERDICTS[attempt.verdict].tone, top, title: headline(attempt), lead: incident?.summary ?? attempt.missing }, numbers);
 }
 
@@ -84,6 +98,13 @@ function chainCard({ attempt: { incident } }) {
   };
   const note = "How the delay spreads, and the share of wall time that a waiter loses at each step.";
   return card({ title: "Blame chain", note, width: "half" }, el("ol.chain", null, chain.map(step)));
+}
+
+function answersCard(diagnosis) {
+  if (!diagnosis?.answers?.length) return null;
+  const answer = ({ question, answer, details }) => [el("h3", null, question), el("div", null, answer), details.map((detail) => el("p.note", null, detail))];
+  const notes = diagnosis.notes.length > 0 && [el("h3", null, "Also"), diagnosis.notes.map((note) => el("div", null, note))];
+  return card({ title: "Diagnosis", width: "half" }, diagnosis.answers.map(answer), notes);
 }
 
 function nextCard(diagnosis) {
@@ -147,17 +168,15 @@ export default {
   crumb: () => chosen("job"),
   sources: () => ({
     job: pick([...RANGE, "job", "attempt", "first_gpu", "gpu_count"]),
-    diagnosis: pick(["job"]),
+    diagnosis: pick(["job", "attempt"]),
     traffic: pick([...RANGE, "job"]),
   }),
   render({ job, diagnosis, traffic }) {
     const timed = job.attempt.records > 0;
     return [
-      verdictCard(job),
+      verdictCard(job, diagnosis),
       timed && heatCard(job),
-      paired([chainCard(job), nextCard(diagnosis)]),
-      paired(timelineCards(job)),
-      paired([bandwidthCard(job), matrixCard(job)]),
+      paired([chainCard(job), nextCard(diagnosis), answersCard(diagnosis), bandwidthCard(job), timelineCards(job), matrixCard(job)]),
       job.incidents.length > 1 && card({ title: "Incidents" }, incidentTable(job.incidents, { showJob: false })),
       eventCard(job.events),
       trafficCards(traffic),

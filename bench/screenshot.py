@@ -1,0 +1,60 @@
+"""Retakes the README's picture: the job page of the simulated demo job. It needs `chromium` on PATH.
+
+python -m bench.screenshot [docs/images/job.png]
+"""
+
+import argparse
+import io
+import tempfile
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from PIL import Image
+
+from laterank.pipeline import PipelineOptions, load
+from laterank.producers.simulator.files import write_job
+from laterank.producers.simulator.spec import DEMO
+from laterank.sinks.options import StoreOptions
+from laterank.sinks.store import open_store
+from laterank.web.server import serving
+from tests.support.data import ROOT
+from tests.support.web import LOOPBACK, chromium
+
+_JOB = "simulated-demo"
+_WIDTH, _MARGIN = 1200, 12
+
+
+def _job_page(url: str) -> bytes:
+    with chromium() as browser:
+        page = browser.new_page(viewport={"width": _WIDTH, "height": 1200})
+        page.goto(f"{url}/job?job={_JOB}")
+        page.get_by_role("region", name="What to do next").wait_for()
+        box = page.get_by_role("region", name="Who is late").bounding_box()
+        return page.screenshot(
+            clip={"x": 0, "y": 0, "width": _WIDTH, "height": box["y"] + box["height"] + _MARGIN}
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("picture", nargs="?", type=Path, default=ROOT / "docs" / "images" / "job.png")
+    path = parser.parse_args().picture
+    with tempfile.TemporaryDirectory() as folder:
+        logs = Path(folder) / "logs"
+        write_job(
+            DEMO.model_copy(update={"start": datetime.now(UTC) - timedelta(seconds=DEMO.duration_s)}), logs
+        )
+        with (
+            open_store(StoreOptions(db=f"{folder}/db"), create=True) as store,
+            serving(store, LOOPBACK) as url,
+        ):
+            load([logs], store, PipelineOptions(job=_JOB))
+            picture = Image.open(io.BytesIO(_job_page(url)))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # A palette keeps the file small enough for the repository.
+    picture.convert("RGB").quantize(256, dither=Image.Dither.NONE).save(path, optimize=True)
+    print(f"{path}: {path.stat().st_size // 1000} kB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""The pages, in Chromium."""
+
+import re
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from playwright.sync_api import expect
+
+from laterank.web.options import ServeOptions
+from laterank.web.server import serving
+from tests.support.store import put
+from tests.support.web import HOSTILE, LOOPBACK, add_job, chromium
+
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture
+def page(browser):
+    """A page that must raise no error, break no security policy and ask nothing of another machine."""
+    with browser.new_context(timezone_id="Asia/Tokyo") as context:
+        context.set_default_timeout(60_000)
+        opened, problems = context.new_page(), []
+        opened.on("pageerror", lambda error: problems.append(error.stack))
+        opened.on(
+            "console", lambda message: "Content Security" in message.text and problems.append(message.text)
+        )
+        opened.on(
+            "request", lambda sent: sent.url.startswith("http://127.0.0.1:") or problems.append(sent.url)
+        )
+        yield opened
+    assert problems == []
+
+
+def card(page, title):
+    return page.get_by_role("region", name=title, exact=True)
+
+
+def test_two_clicks_lead_from_the_fleet_to_the_culprit(store, url, page):
+    add_job(store, "fine", ["n1"])
+    add_job(store, "llm", ["n2", "n3"], slow=3)
+    page.goto(url)
+
+    card(page, "Jobs by time lost").get_by_role("link").first.click()
+    expect(page.locator("h1")).to_have_text("n3 GPU 1b:00.0 kept the job waiting")
+    expect(card(page, "Blame chain")).to_contain_text("keeps 3 peers waiting in AllReduce")
+    expect(card(page, "What to do next")).to_contain_text("n3")
+    page.locator("h1 a").click()
+
+    expect(page.locator("h1")).to_have_text("n3")
+    expect(page.locator(".hero")).to_contain_text("0000:1b:00.0")
+
+
+def test_an_empty_store_says_what_to_do_and_then_fills_in(store, url, page):
+    page.goto(url)
+    expect(page.locator("main")).to_contain_text("laterank demo")
+    add_job(store, "llm", ["n1"], slow=0, running=True, start=datetime.now(UTC) - timedelta(seconds=20))
+    expect(page.locator("h1")).to_have_text("1 job is being held up")
+
+
+def test_filters_and_range_live_in_the_url(store, url, page):
+    add_job(store, "llm", ["n1"])
+    add_job(store, "vision", ["n2"])
+    jobs = card(page, "Jobs by time lost").get_by_role("link")
+    page.goto(url)
+    expect(jobs).to_have_count(2)
+
+    page.get_by_label("Find a job").fill("vis")
+    page.keyboard.press("Enter")
+    page.get_by_label("Time range").select_option("6h")
+    expect(page).to_have_url(f"{url}/?search=vis&last=6h")
+    page.reload()
+    expect(jobs).to_have_text(["vision"])
+    expect(page.get_by_label("Time range")).to_have_value("6h")
+
+    page.get_by_label("Time range").select_option("custom")
+    expect(page.get_by_label("From, in UTC")).to_have_value("2026-03-02T10:00")
+    page.goto(f"{url}/?since=2026-03-03")
+    expect(page.locator("main")).to_contain_text("No job matches")
+    page.goto(f"{url}/job?job=lm")
+    expect(page.locator("main")).to_contain_text("There is no job 'lm'")
+
+
+def test_a_band_of_the_heat_map_opens_into_its_gpus(store, url, page):
+    add_job(store, "huge", [f"n{index}" for index in range(2048)], slow=5, windows=2)
+    page.goto(f"{url}/job?job=huge")
+    heat_map = page.get_by_role("img", name="Score by GPU and time")
+
+    heat_map.click(position={"x": 400, "y": 6})
+    expect(card(page, "Who is late")).to_contain_text("64 of 4,096 GPUs")
+    heat_map.click(position={"x": 400, "y": 4 + 5.5 * 13})
+
+    expect(page.locator("h1")).to_have_text("n2")
+
+
+def test_hostile_names_stay_text(store, url, page):
+    add_job(store, HOSTILE, [HOSTILE, "n1"], slow=0, comm=HOSTILE, cluster=HOSTILE, running=True)
+    put(store, "events", {"job": HOSTILE, "host": HOSTILE, "kind": "warning", "message": HOSTILE})
+    page.goto(url)
+
+    card(page, "Jobs by time lost").get_by_role("link").first.click()
+    expect(card(page, "Blame chain").locator("code")).to_have_text(HOSTILE)
+    page.get_by_role("img", name="Score by GPU and time").hover(position={"x": 400, "y": 12})
+    expect(page.locator(".tip")).to_contain_text(HOSTILE)
+    expect(page.locator("main img")).to_have_count(0)
+    page.locator("h1 a").click()
+
+    expect(page.locator("h1")).to_have_text(HOSTILE)
+    expect(card(page, "Events")).to_contain_text(HOSTILE)
+    expect(page.locator("main img")).to_have_count(0)
+    expect(page).to_have_title(re.compile("laterank$"))
+
+
+def test_the_page_asks_for_the_token(store, page):
+    add_job(store, "llm", ["n1"])
+    with serving(store, ServeOptions(listen="127.0.0.1:0", token="a-token-for-the-tests")) as url:
+        page.goto(url)
+        for token, answer in (("wrong", "was refused"), ("a-token-for-the-tests", "No job is being held up")):
+            page.get_by_label("Token").fill(token)
+            page.keyboard.press("Enter")
+            expect(page.locator("main")).to_contain_text(answer)
+
+
+def test_a_page_says_when_it_is_no_longer_fresh(store, page):
+    add_job(store, "llm", ["n1"])
+    with serving(store, LOOPBACK) as url:
+        page.goto(url)
+        expect(page.locator("h1")).to_have_text("No job is being held up")
+    expect(page.get_by_role("alert")).to_contain_text("Not up to date")
