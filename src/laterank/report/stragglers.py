@@ -1,0 +1,152 @@
+"""The straggler heat map: each GPU's late-rank score through time, one picture for each attempt."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.image import AxesImage
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from numpy.typing import NDArray
+
+from laterank.report import drawing
+from laterank.report.output import Folder
+from laterank.report.ranks import natural_key
+from laterank.sinks.store import Store
+
+MAX_ATTEMPTS = 12
+_TITLE = "Who keeps the others waiting"
+_MAX_COLUMNS = 160
+_MAX_NAMED_ROWS = 32
+_MAX_POOLED_ROWS = 128
+_WORST_ROWS = 8
+# The scale never ends below this, so that a healthy job's noise stays pale.
+_LEAST_TOP_SCORE = 0.2
+_HEAT = LinearSegmentedColormap.from_list(
+    "heat", ["#fefaf3", "#fde3b0", "#f9b25c", "#ea6f2d", "#c42d24", "#851525"]
+).with_extremes(bad="#e4e7ec")
+
+_SCORED = "job = {job:String} AND score IS NOT NULL"
+_OF_ATTEMPT = "job = {job:String} AND attempt = {attempt:String}"
+
+
+@dataclass(frozen=True)
+class ScoreMap:
+    start: datetime
+    span_s: float
+    hosts: list[str]
+    names: list[str]
+    # A row for each name and a column for each span of time; NaN where there is no score.
+    scores: NDArray[np.float64]
+
+
+def draw_stragglers(folder: Folder, store: Store, job: str, subtitle: str) -> dict[str, str]:
+    """Draws the attempts with the highest scores, worst first. Returns their titles by file name."""
+    attempts = store.rows(
+        f"SELECT attempt FROM scores WHERE {_SCORED} GROUP BY attempt ORDER BY max(score) DESC, attempt",
+        {"job": job},
+    )
+    if not attempts:
+        reason = "No GPU has a score. Scores need Inspector records: `laterank env` prints the settings."
+        drawing.empty_plot(folder.path("straggler_heatmap.png"), _TITLE, reason)
+    shown = {}
+    for number, row in enumerate(attempts[:MAX_ATTEMPTS], 1):
+        name = "straggler_heatmap.png" if number == 1 else f"straggler_heatmap_{number}.png"
+        attempt = f", attempt {drawing.label(row['attempt'])}" if len(attempts) > 1 else ""
+        _draw(folder, name, subtitle + attempt, read_scores(store, job, row["attempt"]))
+        shown[name] = _TITLE + attempt
+    return shown
+
+
+def read_scores(store: Store, job: str, attempt: str) -> ScoreMap:
+    where = {"job": job, "attempt": attempt}
+    gpus = store.rows(
+        f"""SELECT host, pid, slot, max(gpu) AS bus, cityHash64(host, pid, slot) AS key,
+            min(toUnixTimestamp64Micro(window_start)) AS first_us,
+            max(toUnixTimestamp64Micro(window_end)) AS end_us,
+            max(toUnixTimestamp64Micro(window_end) - toUnixTimestamp64Micro(window_start)) AS window_us
+        FROM scores WHERE {_OF_ATTEMPT} GROUP BY host, pid, slot""",
+        where,
+    )
+    gpus.sort(key=lambda gpu: (natural_key(gpu["host"]), gpu["pid"], gpu["slot"]))
+    first_us, end_us = min(gpu["first_us"] for gpu in gpus), max(gpu["end_us"] for gpu in gpus)
+    window_us = max(gpu["window_us"] for gpu in gpus)
+    width_us = window_us * math.ceil((end_us - first_us) / window_us / _MAX_COLUMNS)
+    scores = np.full((len(gpus), math.ceil((end_us - first_us) / width_us)), np.nan)
+    row_of = {gpu["key"]: row for row, gpu in enumerate(gpus)}
+    for batch in store.batches(
+        f"""SELECT cityHash64(host, pid, slot) AS key, max(score) AS top,
+            intDiv(toUnixTimestamp64Micro(window_start) - {{first:Int64}}, {{width:Int64}}) AS place
+        FROM scores WHERE {_OF_ATTEMPT} AND score IS NOT NULL AND place >= 0 AND place < {{places:Int64}}
+        GROUP BY key, place""",
+        where | {"first": first_us, "width": width_us, "places": scores.shape[1]},
+    ):
+        # In a running job, a GPU can appear after the first query.
+        rows = np.array([row_of.get(key, -1) for key in batch["key"].to_pylist()], np.int64)
+        scores[rows[rows >= 0], batch["place"].to_numpy()[rows >= 0]] = batch["top"].to_numpy()[rows >= 0]
+    slots = Counter((gpu["host"], gpu["pid"]) for gpu in gpus)
+    names = [_name(gpu, shared=slots[gpu["host"], gpu["pid"]] > 1) for gpu in gpus]
+    start = datetime.fromtimestamp(first_us / 1e6, UTC)
+    return ScoreMap(start, scores.shape[1] * width_us / 1e6, [gpu["host"] for gpu in gpus], names, scores)
+
+
+def _name(gpu: dict[str, Any], *, shared: bool) -> str:
+    name = f"{gpu['host']}:{gpu['pid']}"
+    return f"{name}/{gpu['bus'] or 'slot' + str(gpu['slot'])}" if shared else name
+
+
+def _draw(folder: Folder, name: str, subtitle: str, heat: ScoreMap) -> None:
+    count = len(heat.names)
+    large = count > _MAX_NAMED_ROWS
+    top_score = max(float(np.nanmax(heat.scores)), _LEAST_TOP_SCORE)
+    divisor, unit = (1, "Seconds") if heat.span_s <= 600 else (60, "Minutes")
+    divisor, unit = (3600, "Hours") if heat.span_s > 6 * 3600 else (divisor, unit)
+
+    def show(axes: Axes, scores: NDArray[np.float64], rows: int) -> AxesImage:
+        drawing.bare(axes)
+        extent = (0, heat.span_s / divisor, rows - 0.5, -0.5)
+        return axes.imshow(
+            scores, _HEAT, vmin=0, vmax=top_score, aspect="auto", extent=extent, interpolation="nearest"
+        )
+
+    def show_named(axes: Axes, rows: list[int]) -> AxesImage:
+        image = show(axes, heat.scores[rows], len(rows))
+        drawing.name_ticks(axes.yaxis, [heat.names[row] for row in rows], _MAX_NAMED_ROWS)
+        axes.hlines(np.arange(len(rows) - 1) + 0.5, 0, heat.span_s / divisor, color="white", linewidth=1.5)
+        return image
+
+    height_in = 8.0 if large else max(3.2, 1.9 + 0.24 * count)
+    with drawing.plot(folder.path(name), _TITLE, subtitle, height_in) as figure:
+        if large:
+            worst, axes = figure.subplots(2, 1, sharex=True, height_ratios=[1, 2.4])
+            order = np.argsort(-np.nansum(heat.scores**2, axis=1), kind="stable")
+            image = show_named(worst, order[:_WORST_ROWS].tolist())
+            worst.set_title(f"The {_WORST_ROWS} highest-scoring GPUs")
+            show(axes, drawing.pooled(heat.scores, _MAX_POOLED_ROWS), count)
+            step = math.ceil(count / _MAX_POOLED_ROWS)
+            axes.set_title(
+                f"All {count:,} GPUs by host" + f", the worst of each {step} in a row" * (step > 1)
+            )
+            _host_ticks(axes, heat.hosts)
+        else:
+            axes = figure.subplots()
+            image = show_named(axes, list(range(count)))
+        axes.set_xlabel(f"{unit} since {heat.start:%Y-%m-%d %H:%M:%S} UTC. Grey: no score")
+        bar = figure.colorbar(
+            image, ax=figure.axes, format=PercentFormatter(1, 0), pad=0.02, aspect=4 * height_in
+        )
+        bar.locator = MaxNLocator(5, steps=[1, 2, 5, 10])
+        bar.set_label("Wall time lost to this GPU")
+        bar.ax.spines[:].set_visible(False)
+
+
+def _host_ticks(axes: Axes, hosts: list[str]) -> None:
+    rows: dict[str, list[int]] = {}
+    for row, host in enumerate(hosts):
+        rows.setdefault(host, []).append(row)
+    shown = list(rows)[:: math.ceil(len(rows) / 16)]
+    axes.set_yticks([float(np.mean(rows[host])) for host in shown], map(drawing.label, shown), size=9)
