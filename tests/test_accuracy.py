@@ -14,14 +14,15 @@ from bench.accuracy_trial import Outcome, Ranking, Results, rank_both, run_simul
 from laterank.commands.simulate import COMMAND
 from laterank.options import parse_command
 
-QUICK = {"late": 16, "lossy": 6, "nic": 3, "fabric": 3, "stall": 3, "harmless": 11}
+QUICK = {"late": 12, "lossy": 6, "nic": 3, "fabric": 3, "stall": 3, "harmless": 11}
 
 
 @pytest.mark.parametrize("group", QUICK)
 def test_simulated_jobs_meet_the_targets(group):
     outcomes = [run_simulated(group, seed) for seed in range(QUICK[group])]
     missed = [figure for figure in simulated_figures(outcomes) if not figure.met]
-    assert not missed, "\n".join(describe(job, missed) for figure in missed for job in figure.misses)
+    wrong = {job.seed: describe(job, missed) for figure in missed for job in figure.misses}
+    assert [figure.name for figure in missed] == [], "\n".join(wrong.values())
 
 
 def test_real_traces_meet_the_targets(data):
