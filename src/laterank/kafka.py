@@ -147,10 +147,12 @@ def unreachable(options: KafkaOptions, cause: str) -> Unavailable:
         remedy = "Check --kafka-sasl, --kafka-user and the password"
     elif "certificate" in lowered or "handshake" in lowered:
         remedy = "Check --kafka-ca, --kafka-cert and that this port speaks TLS"
-    elif "disconnected" in lowered:
-        remedy = "If this port needs TLS or SASL, set --kafka-tls or --kafka-sasl"
-    else:
+    elif "refused" in lowered or "resolve" in lowered:
         remedy = "Check --kafka and that the broker is running; deploy/local-kafka starts one for a trial"
+    else:
+        remedy = (
+            "Check --kafka and the broker; if its port needs TLS or SASL, set --kafka-tls or --kafka-sasl"
+        )
     cause = re.sub(r"^\S+/(bootstrap|\d+): | \(after \d+ms in state .*", "", cause).rstrip(". ")
     return Unavailable(f"cannot reach Kafka at {options.kafka}: {cause}. {remedy}.")
 

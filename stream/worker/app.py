@@ -49,8 +49,8 @@ def _agent(app: _App, runner: Runner, fail: Callable[[BaseException], None]) -> 
                 message = event.message
                 if message.timestamp_type != _LOG_APPEND_TIME:
                     raise BadInput(
-                        f"the topic {message.topic} keeps its producers' timestamps, so one wrong clock could "
-                        "close every window. Create it with message.timestamp.type=LogAppendTime."
+                        f"the topic {message.topic} keeps its producers' timestamps, so one wrong clock "
+                        "could close every window. Create it with message.timestamp.type=LogAppendTime."
                     )
                 append_ms = round(message.timestamp * 1000)
                 record = Record(*message.tp, message.offset, append_ms, message.value or b"")

@@ -52,19 +52,16 @@ def latest_snapshot(fragments: Mapping[bytes, Fragment], stage: StageName) -> tu
 class Checkpoints:
     def __init__(self, topic: str, outbox: Outbox) -> None:
         self._topic, self._outbox = topic, outbox
-        # For each task, the keys that its next snapshot replaces, and the offset that its last one covers.
-        self._keys: dict[tuple[StageName, int], list[bytes]] = {}
+        # For each task, the offset of each fragment that is known to be in the topic, by key.
+        self._known: dict[tuple[StageName, int], dict[bytes, int]] = {}
         self._saved_offset: dict[tuple[StageName, int], int] = {}
 
     def restore(self, task: Task, fragments: Mapping[bytes, Fragment]) -> None:
         if snapshot := latest_snapshot(fragments, task.name):
             task.restore(*snapshot)
-        # An unfinished snapshot that is further on may be another worker's, still being written.
-        self._keys[task.name, task.partition] = [
-            key
-            for key, fragment in fragments.items()
-            if fragment.stamp.stage == task.name and (fragment.stamp.offset <= task.resume_offset)
-        ]
+        self._known[task.name, task.partition] = {
+            key: each.stamp.offset for key, each in fragments.items() if each.stamp.stage == task.name
+        }
         self._saved_offset[task.name, task.partition] = task.resume_offset
 
     def save(self, tasks: Sequence[Task]) -> None:
@@ -83,7 +80,10 @@ class Checkpoints:
         self._outbox.confirm()
         # 3. Only now may the former state go.
         for task, keys in written.items():
-            for key in self._keys[task.name, task.partition]:
+            known = self._known[task.name, task.partition]
+            # An unfinished snapshot that is further on may be another worker's, still being written.
+            for key in [key for key, offset in known.items() if offset <= task.resume_offset]:
                 self._outbox.send(self._topic, task.partition, None, key=key)
-            self._keys[task.name, task.partition] = keys
+                del known[key]
+            known |= dict.fromkeys(keys, task.resume_offset)
             self._saved_offset[task.name, task.partition] = task.resume_offset

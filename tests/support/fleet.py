@@ -1,20 +1,23 @@
 """Agents, workers and sinks as real processes, for tests and benchmarks."""
 
 import itertools
-import json
 import os
 import subprocess
 import sys
 import time
 import urllib.error
 import urllib.request
+from collections import Counter
 from pathlib import Path
 
+import pytest
 from confluent_kafka import ConsumerGroupTopicPartitions, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, OffsetSpec
 from prometheus_client.parser import text_string_to_metric_families
 
 from laterank.kafka import KafkaOptions, ensure_topics
+from laterank.sinks.options import StoreOptions
+from laterank.sinks.store import open_store
 from tests.support.waiting import free_port, wait_until
 
 LATERANK = [sys.executable, "-m", "laterank"]
@@ -28,9 +31,28 @@ def laterank(*arguments):
 
 
 def select(db, query):
-    return [
-        json.loads(line) for line in laterank("sql", query, "--db", db, "--format=JSONEachRow").splitlines()
-    ]
+    with open_store(StoreOptions(db=str(db))) as store:
+        return store.rows(query)
+
+
+def views(db, names, where="1"):
+    """Each view's rows with their counts, less the columns that say when and where a file was read."""
+    with open_store(StoreOptions(db=str(db))) as store:
+        query = "SELECT * EXCEPT ('^(read_at|path)$') FROM {} WHERE {}"
+        return {name: Counter(map(str, store.rows(query.format(name, where)))) for name in names}
+
+
+def differences(expected, found):
+    """One line for each view in which rows are lost, doubled or different."""
+    lines = []
+    for name, rows in expected.items():
+        lacking, extra = rows - found[name], found[name] - rows
+        if lacking or extra:
+            lines.append(
+                f"{name}: of {rows.total()} rows, {lacking.total()} are lacking and {extra.total()} extra.\n"
+                f"  lacking: {min(lacking, default=None)}\n  extra:   {min(extra, default=None)}"
+            )
+    return lines
 
 
 class Service:
@@ -135,6 +157,11 @@ class Fleet:
     def tail_once(self, *arguments):
         return laterank("tail", *arguments, "--once", *self.flags, f"--state={self._new_state()}")
 
+    def finish(self, agent):
+        """Stops a following agent, and has it ship the rest and end its jobs."""
+        assert agent.terminate() == 0, agent.log
+        laterank(*agent.arguments, "--once")
+
     def _new_state(self):
         return self.folder / f"agent-state-{next(self._numbers)}"
 
@@ -180,5 +207,21 @@ class Fleet:
                 read, lambda t=topic: f"{t} to be read.\n{self.logs()}", deadline_s - time.monotonic(), 0.3
             )
 
+    def wait_for_rows(self, query, what, timeout_s=90.0):
+        """Returns the query's first rows. A sink must be ready, and no service may fail meanwhile."""
+
+        def rows():
+            failed = [service for service in self.services if (service.process.poll() or 0) > 0]
+            assert not failed, f"a service has failed:\n{self.logs()}"
+            return select(self.db, query)
+
+        return wait_until(rows, lambda: f"{what}.\n{self.logs()}", timeout_s, 0.5)
+
     def logs(self):
         return "\n".join(f"== {service.log_path.name}\n{service.log[-2000:]}" for service in self.services)
+
+
+@pytest.fixture
+def fleet(kafka, topic_prefix, tmp_path):
+    with Fleet(kafka, topic_prefix, tmp_path / "fleet") as running:
+        yield running

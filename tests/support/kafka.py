@@ -94,7 +94,11 @@ def topic_prefix(kafka):
     """A prefix that no other test uses. Its topics are deleted afterwards."""
     prefix = f"test-{uuid.uuid4().hex[:12]}"
     yield prefix
-    admin = AdminClient({"bootstrap.servers": kafka, "log_level": 0})
+    delete_topics(kafka, prefix)
+
+
+def delete_topics(address, prefix):
+    admin = AdminClient({"bootstrap.servers": address, "log_level": 0})
     if names := [name for name in admin.list_topics(timeout=30).topics if name.startswith(prefix)]:
         for deletion in admin.delete_topics(names).values():
             deletion.result()

@@ -1,0 +1,220 @@
+"""Breaks a live fleet in seeded ways, and compares its views with an undisturbed `laterank run`.
+
+Real processes on a real Apache Kafka follow simulated jobs. Exits with 1 if a row is lost, doubled or
+different, an incident is opened twice, an innocent is paged, or a process ends by itself.
+"""
+
+import argparse
+import itertools
+import random
+import signal
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+
+from bench.live import JOB_PATTERN, Playback, add_fleet_arguments, scratch, verdict
+from laterank.producers.simulator.spec import JobSpec
+from laterank.stream.worker.clients import SESSION_TIMEOUT_S, Reader
+from laterank.stream.worker.messages import TICK
+from tests.support.clickhouse import Front
+from tests.support.fleet import Fleet, Service, differences, laterank, select, views
+from tests.support.kafka import LocalKafka, read_topic
+from tests.support.waiting import wait_until
+
+RAW_VIEWS = ["collectives", "calls", "events", "topology", "rejects"]
+DERIVED_VIEWS = ["rank_windows", "transfers", "scores", "job_windows", "members", "incidents", "jobs"]
+HOSTS = ["sim-01", "sim-02", "sim-03"]
+# These jobs lack a node for a time, so they are judged by their raw rows and by paging nobody.
+LATE_JOB, CLOCK_JOB = "late-node", "wrong-clock"
+_JOB_S = 30
+_SOURCE_TIMEOUT_S = 30
+_WORKER_FLAGS = ["--checkpoint-s=2", f"--source-timeout-s={_SOURCE_TIMEOUT_S}"]
+
+
+def _spec(seed: int, **changes: object) -> JobSpec:
+    layout = {"gpus": 12, "gpus_per_host": 4, "tensor": 2, "pipeline": 2, "microbatches": 2, "layers": 2}
+    return JobSpec.model_validate(
+        {"seed": seed, "duration_s": _JOB_S, "gradients": "zero"} | layout | changes
+    )
+
+
+class Trial:
+    """A fleet, and the ways to break it. Each fault is mended before it returns."""
+
+    def __init__(self, seed: int, broker: LocalKafka, store: Front, fleet: Fleet, playback: Playback) -> None:
+        self._chance = random.Random(seed)
+        self._broker, self._store, self._fleet = broker, store, fleet
+        self._topics = fleet.topics
+        self.poisons = 0
+        self.workers = [fleet.worker(*_WORKER_FLAGS) for _ in range(2)]
+        self.sinks = [fleet.sink() for _ in range(2)]
+        # The playback shares this machine's cores with all that is restarting, and may write late.
+        self.agents = [playback.agent(fleet, host, "--grace-s=5") for host in HOSTS]
+        for service in self.services:
+            service.wait_ready()
+
+    @property
+    def services(self) -> list[Service]:
+        return [*self.agents, *self.workers, *self.sinks]
+
+    def faults(self) -> Iterator[Callable[[], None]]:
+        """Shuffled rounds, each with every kind."""
+        kinds = [self.kill_agent, self.kill_worker, self.kill_sink, self.duplicate_frames, self.poison]
+        kinds += [self.kill_worker, self.join_or_leave, self.freeze_worker, self.restart_broker]
+        kinds += [self.store_down, self.store_slow, self.store_full, self.store_loses_answers]
+        while True:
+            yield from self._chance.sample(kinds, len(kinds))
+
+    def _linger(self) -> None:
+        time.sleep(self._chance.uniform(0.5, 3))
+
+    def _kill(self, services: Sequence[Service]) -> None:
+        service = self._chance.choice(services)
+        service.kill()
+        self._linger()
+        service.start()
+        # Or the next fault would often hit a process that has done nothing yet.
+        service.wait_ready()
+
+    def kill_agent(self) -> None:
+        self._kill(self.agents)
+
+    def kill_worker(self) -> None:
+        self._kill(self.workers)
+
+    def kill_sink(self) -> None:
+        self._kill(self.sinks)
+
+    def join_or_leave(self) -> None:
+        if len(self.workers) == 2:
+            self.workers.append(self._fleet.worker(*_WORKER_FLAGS).wait_ready())
+        else:
+            leaver = self.workers.pop(self._chance.randrange(len(self.workers)))
+            assert leaver.terminate() == 0, leaver.log
+
+    def freeze_worker(self) -> None:
+        """For longer than its session, so that it wakes up working on partitions that it has lost."""
+        process = self._chance.choice(self.workers).process
+        process.send_signal(signal.SIGSTOP)
+        time.sleep(SESSION_TIMEOUT_S + 2)
+        process.send_signal(signal.SIGCONT)
+
+    def restart_broker(self) -> None:
+        self._broker.kill()
+        self._broker.start()
+
+    def store_down(self) -> None:
+        self._store.stop()
+        self._linger()
+        self._store.start()
+
+    def _store_fault(self, kind: str) -> None:
+        self._store.fault(kind)
+        time.sleep(2)  # A sink writes at least this often.
+        self._linger()
+        self._store.fault(None)
+
+    def store_slow(self) -> None:
+        self._store_fault("slow")
+
+    def store_full(self) -> None:
+        self._store_fault("full")
+
+    def store_loses_answers(self) -> None:
+        self._store_fault("unacknowledged")
+
+    def duplicate_frames(self) -> None:
+        raw, depth = self._topics.raw, self._chance.randint(10, 200)
+        with closing(Reader(self._fleet.options)) as reader:
+            for partition, end in self._fleet.end_offsets(raw).items():
+                records = list(reader.read(raw, partition, max(0, end - depth)))
+                self._fleet.produce(raw, partition, [each.value for each in records if each.value != TICK])
+
+    def poison(self) -> None:
+        topics = self._topics
+        for topic in (topics.raw, topics.match, topics.judge, topics.results):
+            opening = self._chance.choice([b"{not a message}", b"F\x01", b"P\x00lr\x01"])
+            value = opening + self._chance.randbytes(self._chance.randint(0, 200))
+            self._fleet.produce(topic, self._chance.randrange(topics.partitions), [value])
+            self.poisons += 1
+
+
+def _disturb(trial: Trial, playback: Playback, seed: int, count: int, pause_s: float) -> Counter[str]:
+    playback.add(LATE_JOB, _spec(seed), ago_s=600, withheld=HOSTS[-1])
+    playback.add(CLOCK_JOB, _spec(seed + 1), ahead_s={HOSTS[0]: 365 * 86_400})
+    done: Counter[str] = Counter()
+    numbers, next_job_s = itertools.count(), 0.0
+    for fault in itertools.islice(trial.faults(), count):
+        if time.monotonic() >= next_job_s:
+            # Jobs overlap, so every fault meets open windows, and most meet an open incident.
+            number, next_job_s = next(numbers), time.monotonic() + _JOB_S / 3
+            slow = {"fault": "slow_gpu", "onset_s": 4} if number % 3 < 2 else {"loss": 0.1}
+            playback.add(f"job-{number:03}", _spec(seed + 2 + number, debug_log="calls", **slow))
+        time.sleep(pause_s)
+        for service in trial.services:
+            assert service.running, f"{service.log_path.name} ended by itself:\n{service.log[-3000:]}"
+        print(f"{done.total() + 1:4} {fault.__name__.replace('_', ' ')}", flush=True)
+        fault()
+        done[fault.__name__] += 1
+    return done
+
+
+def _compare(fleet: Fleet, reference: Path, poisons: int) -> bool:
+    regular = f"job NOT IN ('{LATE_JOB}', '{CLOCK_JOB}')"
+    expected = views(reference, RAW_VIEWS) | views(reference, DERIVED_VIEWS, regular)
+    problems = differences(expected, views(fleet.db, RAW_VIEWS) | views(fleet.db, DERIVED_VIEWS, regular))
+    print(*problems, sep="\n")
+    rows, incidents = sum(view.total() for view in expected.values()), expected["incidents"].total()
+    twice = select(fleet.db, "SELECT job FROM incidents WHERE pages GROUP BY job HAVING count() > 1")
+    paged = select(fleet.db, f"SELECT job FROM incidents WHERE pages AND NOT ({regular})")
+    dead = {message.key() for message in read_topic(fleet.options.kafka, fleet.topics.dead)}
+    tracebacks = [service.log_path.name for service in fleet.services if "Traceback" in service.log]
+    return all(
+        [
+            verdict(f"{rows:,} rows of {len(expected)} views equal an undisturbed run's", not problems),
+            verdict(f"{incidents} incidents, {len(twice)} opened twice", incidents > 0 and not twice),
+            verdict(f"{len(paged)} pages for the late node or the wrong clock", not paged),
+            verdict(f"{len(dead)} of {poisons} poison messages are dead letters", len(dead) == poisons),
+            verdict(f"logs with a traceback: {', '.join(tracebacks) or 'none'}", not tracebacks),
+        ]
+    )
+
+
+def run_trial(folder: Path, seed: int, count: int, pause_s: float) -> bool:
+    with (
+        LocalKafka(folder / "kafka") as broker,
+        Front(folder / "store") as store,
+        Fleet(broker.address, "faults", folder) as fleet,
+        Playback(folder) as playback,
+    ):
+        fleet.db = f"{store.url}/laterank"
+        trial, started_s = Trial(seed, broker, store, fleet, playback), time.monotonic()
+        done = _disturb(trial, playback, seed, count, pause_s)
+        print(f"{done.total()} faults in {time.monotonic() - started_s:.0f} s, with seed {seed}")
+        scored = f"SELECT 1 FROM scores WHERE job = '{LATE_JOB}' LIMIT 1"
+        fleet.wait_for_rows(scored, "windows to close without the late node", 180)
+        playback.release(LATE_JOB, HOSTS[-1])
+        wait_until(lambda: playback.finished, "the last job to end")
+        for agent in trial.agents:
+            fleet.finish(agent)
+        fleet.drain(timeout_s=300)
+        laterank("run", playback.whole, JOB_PATTERN, f"--db={folder / 'undisturbed'}")
+        return _compare(fleet, folder / "undisturbed", trial.poisons)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.faults", description=__doc__)
+    parser.add_argument("--faults", type=int, default=104, help="how many (default: 8 rounds of 13)")
+    parser.add_argument("--seed", type=int, default=0, help="decides the jobs, the faults and their order")
+    parser.add_argument("--pause-s", type=float, default=1.0, help="seconds between faults (default: 1)")
+    add_fleet_arguments(parser, shared_broker=False)
+    arguments = parser.parse_args()
+    with scratch(arguments.dir) as folder:
+        return 0 if run_trial(folder, arguments.seed, arguments.faults, arguments.pause_s) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

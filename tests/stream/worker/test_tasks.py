@@ -1,0 +1,79 @@
+import random
+
+import msgspec
+import pytest
+
+from laterank.errors import BadMessage
+from laterank.frames import Frame, FrameHeader
+from laterank.producers.simulator.files import write_job
+from laterank.stream.settings import StageOptions
+from laterank.stream.stage import Batch, Progress
+from laterank.stream.worker.messages import FORMAT_VERSION, TICK, Record, Stamp, encode_batch, split_parcel
+from laterank.stream.worker.tasks import new_task
+from laterank.wire import encode_frame
+from tests.support.task_logs import FIXTURES, SLOW_JOB, TOPICS, Logs, Recording, raw_log
+
+(EMPTY_FRAME,) = encode_frame(Frame(FrameHeader(agent="a", read_at_us=0), b""))
+
+
+def calls(log):
+    """The clock of each call that the decode stage gets, by offset."""
+    task = new_task("decode", 0, TOPICS, StageOptions())
+    outputs = {offset: task.take(Record("raw", 0, offset, *entry)) for offset, entry in enumerate(log)}
+    return {at: output.forward[0].progress.clock_ms for at, output in outputs.items() if output is not None}
+
+
+def test_frames_are_joined_until_a_tick_and_time_is_the_logs():
+    assert calls([(10, EMPTY_FRAME), (20, EMPTY_FRAME), (30, TICK), (430, TICK)]) == {2: 30, 3: 430}
+
+
+def test_a_backlog_without_ticks_is_cut_by_append_time():
+    assert calls([(ms, EMPTY_FRAME) for ms in (0, 300, 600, 700, 1200)]) == {2: 600, 4: 1200}
+
+
+def test_a_brokers_clock_that_steps_back_does_not_turn_time_back():
+    assert calls([(900, TICK), (100, TICK), (1000, TICK)]) == {0: 900, 1: 900, 2: 1000}
+
+
+def test_the_state_never_covers_frames_that_the_stage_has_not_seen():
+    task = new_task("decode", 0, TOPICS, StageOptions())
+    for offset, value in enumerate([TICK, EMPTY_FRAME, EMPTY_FRAME]):
+        task.take(Record("raw", 0, offset, 5, value))
+    with pytest.raises(BadMessage):
+        task.take(Record("raw", 0, 3, 5, b"poison"))
+    assert (task.resume_offset, task.next_offset) == (1, 4)
+
+
+@pytest.mark.parametrize("stamp", [Stamp("judge", 0, 1), Stamp("decode", 7, 1)])
+def test_a_batch_from_the_wrong_place_is_bad(stamp):
+    (value,) = split_parcel(stamp, encode_batch(Batch(0, Progress(0))))
+    with pytest.raises(BadMessage, match="does not feed this topic"):
+        new_task("match", 0, TOPICS, StageOptions()).take(Record("match", 0, 0, 0, value))
+
+
+def test_crashes_at_any_point_change_no_result(tmp_path):
+    write_job(SLOW_JOB, tmp_path)
+    raw = raw_log(tmp_path)
+    undisturbed, crashing, chance = Logs({"raw": raw}).run(), Logs({"raw": raw}), random.Random(0)
+    for saved_at in range(3, len(raw), 5):
+        state = crashing.run(saved_at).snapshot()
+        crashing.run(saved_at + chance.randint(0, 6))
+        crashing.restart(state)
+    crashing.run()
+    assert len(crashing.logs["match"]) > len(undisturbed.logs["match"])
+    assert len({row["id"] for row in undisturbed.rows("incidents")}) == 1
+    for table in ("collectives", "rank_windows", "scores", "incidents", "jobs"):
+        assert crashing.rows(table) == undisturbed.rows(table)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_the_messages_and_state_of_every_release_still_open(version):
+    recording = msgspec.msgpack.decode((FIXTURES / f"format-{version}.msgpack").read_bytes(), type=Recording)
+    # With its state, and without: then the stages read that release's batches.
+    for state in (recording.state, []):
+        logs = Logs(recording.logs, state).run()
+        incidents = logs.rows("incidents")
+        assert {row["id"] for row in incidents} == {recording.incident_id}
+        assert (incidents[-1]["verdict"], incidents[-1]["resolution"]) == ("late_rank", "job_ended")
+        assert incidents[-1]["gpu"] is not None
+        assert logs.rows("jobs")[-1]["records"] == len(logs.rows("collectives"))
