@@ -18,6 +18,7 @@ from laterank.producers.publisher import Publisher
 from laterank.producers.tailer import Tailer
 from laterank.service import Monitor, retrying, stop_event
 from laterank.wire import encode_frame
+from laterank.wording import counted, listed, printable, size
 
 if TYPE_CHECKING:
     from laterank.commands.tail import TailOptions
@@ -79,7 +80,7 @@ class Agent:
         elif not self._insist(self._publisher.connect):
             return
         else:
-            log.info("following %s as %s", ", ".join(map(str, options.paths[:3])), tailer.node)
+            log.info("following %s as %s", printable(listed(map(str, options.paths))), tailer.node)
         if self._health:
             self._health.start(self._stop)
         self._monitor.ready = True
@@ -178,4 +179,5 @@ class Agent:
         if not self._tailer.found_nccl:
             raise BadInput(self._tailer.no_data_message())
         self._say_problems()
-        print(f"Shipped {self._lines:,} lines to {self._options.kafka}, in {self._sent_bytes:,} bytes.")
+        lines = counted(self._lines, "new line")
+        print(f"Shipped {lines} to {self._options.kafka}, in {size(self._sent_bytes)}.")

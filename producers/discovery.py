@@ -38,7 +38,7 @@ class _Place:
     depth: int = 0
     # Of a folder below a watched path, as its parent listed it.
     key: FileKey | None = None
-    stamp: tuple[int, int] | None = None
+    stamp: tuple[int, ...] = ()
     due_s: float = 0.0
     listed_s: float = 0.0
     settled: bool = False
@@ -84,7 +84,9 @@ class Discovery:
     def _visit(self, place: _Place, now_s: float) -> None:
         try:
             status = self._disk.call(place.path, os.stat, place.path)
-            stamp = (status.st_ino, status.st_ctime_ns if stat.S_ISDIR(status.st_mode) else 0)
+            stamp = key_of(status) + (
+                (status.st_mtime_ns, status.st_ctime_ns) if stat.S_ISDIR(status.st_mode) else ()
+            )
             quiet = len(self._places) > _MANY_FOLDERS and now_s - status.st_mtime > _QUIET_AFTER_S
             # Quiet folders fall due together, so that most scans have nothing to do.
             place.due_s = (now_s // _QUIET_INTERVAL_S + 1) * _QUIET_INTERVAL_S if quiet else 0.0

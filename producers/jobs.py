@@ -6,6 +6,7 @@ import math
 
 from laterank.frames import END_US, JobMark
 from laterank.producers.logfile import IDLE_AFTER_S, LogFile
+from laterank.producers.names import host_in_file_name
 from laterank.producers.processes import Writers
 
 # A followed job is retired this long after its writers' exit was reported, or after this long of silence
@@ -13,6 +14,9 @@ from laterank.producers.processes import Writers
 RETIRE_AFTER_EXIT_S = 3.0
 RETIRE_AFTER_IDLE_S = 600.0
 _REPORT_WRITERS_S = 2.0
+# Several ranks' files may have been joined end to end, and time then starts over in the middle. The mark
+# waits for the end of such a file, unless that would make the stages hold more records than this.
+_JOINED_BYTES = 1 << 30
 _UNOPENED, _UNTIMED, _TIMED = range(3)
 
 _Rank = tuple[int, float]
@@ -36,11 +40,13 @@ class Job:
         # Marks are sent from the first NCCL text, before which the name is only a guess, up to END_US.
         self.announced = False
         self.retired = False
+        self.read_bytes = 0
+        self._maybe_joined: set[LogFile] = set()
         self._timed = False
         # Entries that no longer agree with `files` are dropped as they come to the top.
         self._queue: list[tuple[_Rank, int, LogFile]] = []
         self._turns = itertools.count()
-        self._reported_s = -math.inf
+        self._reported_s = self._alive_s = -math.inf
         self._exit_reported_s: float | None = None
 
     def update(self, file: LogFile) -> None:
@@ -49,6 +55,10 @@ class Job:
         if rank is not None and rank != self.files.get(file):
             heapq.heappush(self._queue, (rank, next(self._turns), file))
         self.files[file] = rank
+        if rank and rank[0] == _TIMED and not host_in_file_name(file.source.path):
+            self._maybe_joined.add(file)
+        else:
+            self._maybe_joined.discard(file)
         if file.origin:
             self.announced |= not self.retired
             self.grew_s = max(self.grew_s, file.grew_s)
@@ -71,7 +81,7 @@ class Job:
         if file is None:
             return JobMark(job=self.name, event_us=END_US)
         kind = _rank(file)[0]
-        if kind == _TIMED:
+        if kind == _TIMED and not (self._maybe_joined and self.read_bytes < _JOINED_BYTES):
             return JobMark(job=self.name, event_us=min(file.last_ts_us or 0, END_US - 1))
         return JobMark(job=self.name, event_us=0 if self._timed or kind == _UNOPENED else None)
 
@@ -82,8 +92,9 @@ class Job:
         if self._exit_reported_s is not None:
             return min(quiet_s, now_s - self._exit_reported_s) >= RETIRE_AFTER_EXIT_S
         if self.writers.any_alive():
-            return not any(file.origin for file in self.files)
-        return quiet_s > RETIRE_AFTER_IDLE_S or not any(file.origin for file in self.files)
+            self._alive_s = now_s
+        silent = min(quiet_s, now_s - self._alive_s) > RETIRE_AFTER_IDLE_S
+        return silent or not any(file.origin for file in self.files)
 
     def mark_while_following(self, now_s: float, grace_s: float) -> JobMark:
         mark = JobMark(job=self.name, event_us=self._event_us(grace_s))
@@ -112,7 +123,7 @@ class Job:
             if file.pending and not file.opened:
                 return 0
             if (until_us := file.vouches_until_us(grace_s)) is not None:
-                holds = file.pending or file.waits_on_hole or file.checked_s - file.grew_s <= IDLE_AFTER_S
+                holds = file.pending or file.waits_on_hole or file.silent_s <= IDLE_AFTER_S
                 (holding if holds else idle).append(until_us)
         # With every file idle the mark still advances, which is how a stall comes to be seen.
         event_us = min(holding) if holding else max(idle, default=None)

@@ -6,7 +6,6 @@ from typing import Any
 
 from laterank.producers.content import NotText, Unreadable
 from laterank.producers.extract import Extracted, Extractor
-from laterank.producers.names import printable
 from laterank.producers.processes import Writer
 from laterank.producers.sources import FileSource, PipeSource, Rewritten
 
@@ -40,7 +39,7 @@ class LogFile:
         self.first_mtime_s = source.mtime_s
         self.checked_s = now_s
         # By this machine's clock, whatever a file server's says.
-        self.grew_s = min(source.mtime_s, now_s)
+        self.grew_s = self._stamped_s = min(source.mtime_s, now_s)
         # Has, or may have, unread data.
         self.pending = True
         # No longer under a watched path.
@@ -88,7 +87,7 @@ class LogFile:
         self.writers = {(host, pid) for host, pid in state["writers"]}
         self._expected_hole_bytes = state["expected_hole_bytes"]
         self._earlier_lost_bytes = state["earlier_lost_bytes"]
-        self._known_bytes = self.source.cursor + state["unread_bytes"] if self._extractor.resume_at else 0
+        self._known_bytes = self.source.reached + state["unread_bytes"]
         self.opened = self._finished
 
     @property
@@ -98,7 +97,12 @@ class LogFile:
     @property
     def unread_bytes(self) -> int:
         unread = self.pending or self.error or self.waits_on_hole
-        return max(0, self.source.size_bytes - self.source.cursor) if unread else 0
+        return max(0, self.source.size_bytes - self.source.reached) if unread else 0
+
+    @property
+    def silent_s(self) -> float:
+        """How long it was seen to go without a new record."""
+        return self.checked_s - self._stamped_s
 
     @property
     def waits_on_hole(self) -> bool:
@@ -114,16 +118,12 @@ class LogFile:
 
     def problem(self) -> str | None:
         if self.error:
-            cause = f"it cannot be read: {self.error.strerror}"
-        elif self.refusal:
-            cause = str(self.refusal)
-        elif self._finished and self._extractor.unpacker.cut_short:
-            cause = "its compressed data stops short, and was read that far. Copy it again"
-        elif self._hole_bytes():
-            cause = "it has NUL bytes in place of some text. The rest was read"
-        else:
-            return None
-        return f"{printable(self.source.path)}: {cause}."
+            return f"it cannot be read: {self.error.strerror}"
+        if self.refusal:
+            return str(self.refusal)
+        if self.unreadable:
+            return "its compressed data stops short, and was read that far. Copy it again"
+        return "it has NUL bytes in place of some text. The rest was read" if self._hole_bytes() else None
 
     @property
     def unreadable(self) -> bool:
@@ -169,7 +169,11 @@ class LogFile:
         self.error, self.opened = None, True
         if following and (hole := self._fresh_hole(data, now_s)) is not None:
             data, at_end = data[:hole], True
+        if source.cursor + len(data) > source.size_bytes:
+            # It has grown since it was last looked at, so its old mtime says nothing of these records.
+            self.grew_s = self.checked_s = now_s
         source.advance(data)
+        last_ts_us = self.last_ts_us
         self._known_bytes = source.size_bytes
         self._finished &= not data
         try:
@@ -178,6 +182,8 @@ class LogFile:
             self.refusal, self.pending, self._hole_since_s = refusal.with_traceback(None), False, None
             self.release()
             return len(data)
+        if self.last_ts_us != last_ts_us:
+            self._stamped_s = self.grew_s
         self.pending = not (at_end and unpacker.hungry)
         return max(len(data), text_bytes)
 
@@ -186,23 +192,26 @@ class LogFile:
         if not self._finished and not self.refusal and not self.error:
             self._extractor.finish(into)
             self._finished = True
+            self._stamped_s = self.grew_s if into.pieces else self._stamped_s
 
     def is_ready_to_finish(self, now_s: float) -> bool:
         if self._finished or self.pending or self.refusal or self.error or self.waits_on_hole:
             return False
         if isinstance(self.source, PipeSource) and self.source.closed:
             return True
-        return now_s - self.grew_s > _WHOLE_LINE_WAIT_S and self.last_line_looks_whole()
+        return now_s - self.grew_s > _WHOLE_LINE_WAIT_S and self._extractor.last_line_looks_whole()
 
-    def last_line_looks_whole(self) -> bool:
-        return self._extractor.last_line_looks_whole()
+    def is_mid_line(self, now_s: float) -> bool:
+        """Its writer seems to be at work on the last line."""
+        fresh = isinstance(self.source, FileSource) and now_s - self.grew_s <= IDLE_AFTER_S
+        return fresh and not self._extractor.last_line_looks_whole()
 
     def vouches_until_us(self, grace_s: float) -> int | None:
         """The time, by its writer's clock, before which all its records have been read."""
         last_ts_us = self.last_ts_us
         if last_ts_us is None or self.pending or self.waits_on_hole:
             return last_ts_us
-        return last_ts_us + max(0, round((self.checked_s - self.grew_s - grace_s) * 1e6))
+        return last_ts_us + max(0, round((self.silent_s - grace_s) * 1e6))
 
     def hold(self) -> None:
         if isinstance(self.source, FileSource):
@@ -226,10 +235,10 @@ class LogFile:
         assert isinstance(self.source, FileSource)
         self.error = None
         self.finish(into)
-        unread_bytes = max(0, self._known_bytes - self.source.cursor) if self.origin else 0
+        unread_bytes = max(0, self._known_bytes - self.source.reached) if self.origin else 0
         self._earlier_lost_bytes = self.lost_bytes + unread_bytes
         # NCCL does not append, so after a truncation from outside, a hole stands for the earlier text.
-        self._start_afresh(expected_hole_bytes=max(self._known_bytes, self.source.cursor))
+        self._start_afresh(expected_hole_bytes=self._known_bytes)
         self.source.rewind()
 
     def _fresh_hole(self, data: bytes, now_s: float) -> int | None:

@@ -10,7 +10,7 @@ from laterank.producers.options import MAX_NAME_CHARS
 _NO_JOB_ID = "nccl-inspector-unknown-jobid"
 _INSPECTOR_FOLDER = re.compile(r"nccl-inspector-(.+)")
 _SLURM_OUTPUT = re.compile(r"slurm-(\d+(?:_\d+)?)\.(?:out|err)\b")
-_INSPECTOR_FILE = re.compile(r"([^.]+)(?:\..*)?-pid\d+\.log")
+_INSPECTOR_FILE = re.compile(r"([^.]+)(?:\..*)?-pid\d+\.log(?:\.\w+)*")
 _POD_LOG = re.compile(r"/pods/([a-z0-9-]+)_([a-z0-9.-]+)_([0-9a-f-]+)/[^/]+/\d+\.log[^/]*$")
 _CONTAINER_LOG = re.compile(r"/containers/([a-z0-9.-]+)_([a-z0-9-]+)_[a-z0-9-]+-[0-9a-f]{64}\.log$")
 _SLURM_CGROUP = re.compile(r"slurm.*?/job_(\d+)(?:/|$)", re.MULTILINE)
@@ -37,7 +37,7 @@ class Pod:
     uid: str | None
 
 
-def printable(path: str) -> str:
+def as_utf8(path: str) -> str:
     """File names need not be UTF-8, and frames must be."""
     return os.fsencode(path).decode(errors="backslashreplace")
 
@@ -61,7 +61,7 @@ def workload_of(pod_name: str) -> str:
 
 def host_in_file_name(path: str) -> str | None:
     """The host that Inspector named its file after."""
-    match = _INSPECTOR_FILE.fullmatch(PurePosixPath(path).name)
+    match = _INSPECTOR_FILE.fullmatch(path.rpartition("/")[2])
     return match[1] if match else None
 
 

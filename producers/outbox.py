@@ -3,7 +3,7 @@
 from laterank.frames import Chunk, Frame, FrameHeader, Heartbeat, JobMark, Refusal
 from laterank.producers.extract import Extracted
 from laterank.producers.logfile import Origin
-from laterank.producers.names import printable
+from laterank.producers.names import as_utf8
 from laterank.producers.options import SourceOptions
 
 
@@ -15,7 +15,7 @@ class Outbox:
         self._refusals: list[Refusal] = []
 
     def add(self, extracted: Extracted, origin: Origin, path: str, node: str | None) -> None:
-        options, path = self._options, printable(path)
+        options, path = self._options, as_utf8(path)
         for file_id, piece in extracted.pieces:
             chunk = Chunk(
                 kind=piece.kind,

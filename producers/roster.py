@@ -12,6 +12,7 @@ from laterank.producers.logfile import LogFile, Origin
 from laterank.producers.options import SourceOptions
 from laterank.producers.processes import ProcessTable, Writer, Writers
 from laterank.producers.sources import FileSource, PipeSource
+from laterank.wording import printable
 
 _STDIN_JOB = "stdin"
 
@@ -39,12 +40,22 @@ class Roster:
         self._lost_bytes: int = state.get("lost_bytes", 0)
 
     def state(self) -> dict[str, Any]:
-        files = [file.state() for file in self._by_key.values() if file.opened or file.source.cursor]
+        files = [file.state() for file in self._by_key.values() if file.source.reached]
         return {"files": [*files, *self._saved.values()], "lost_bytes": self._lost_bytes}
 
     @property
     def lost_bytes(self) -> int:
         return self._lost_bytes + sum(file.lost_bytes for file in self.job_of)
+
+    def problems(self, faults: bool) -> list[str]:
+        errors = {
+            path: f"it cannot be read: {error.strerror}" for path, error in self.discovery.errors().items()
+        }
+        causes = errors if faults else self.discovery.skipped()
+        for file in self.job_of:
+            if (cause := file.problem()) and file.unreadable == faults:
+                causes[file.source.path] = cause
+        return [f"{printable(path)}: {cause}." for path, cause in causes.items()]
 
     def add_standard_input(self, now_s: float, wait: bool) -> None:
         source = PipeSource(sys.stdin.fileno(), now_s, wait)
@@ -117,7 +128,7 @@ class Roster:
     def drop(self, file: LogFile) -> None:
         assert isinstance(file.source, FileSource)
         self._lost_bytes += file.lost_bytes + (
-            file.unread_bytes if file.origin or not file.source.cursor else 0
+            file.unread_bytes if file.origin or not file.source.reached else 0
         )
         file.release()
         del self.job_of.pop(file).files[file], self._by_key[file.source.key]
@@ -146,9 +157,9 @@ class Roster:
 
     def _named_job(self, file: LogFile) -> str | None:
         return self._options.job or names.job_in_path(
-            names.printable(file.source.path), self._options.job_pattern
+            names.as_utf8(file.source.path), self._options.job_pattern
         )
 
     def _folder_job(self, file: LogFile) -> str:
         piped = isinstance(file.source, PipeSource)
-        return _STDIN_JOB if piped else names.job_of_folder(names.printable(file.source.path))
+        return _STDIN_JOB if piped else names.job_of_folder(names.as_utf8(file.source.path))

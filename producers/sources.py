@@ -17,13 +17,17 @@ class Rewritten(Exception):
     """What was read before is no longer there: the file was truncated, or its inode reused."""
 
 
+def _stamp(status: os.stat_result) -> list[int]:
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
 class FileSource:
     def __init__(self, disk: Disk, path: str, status: os.stat_result) -> None:
         self._disk = disk
         self.path = path
         self.key: FileKey = (status.st_dev, status.st_ino)
         self.size_bytes, self.mtime_s = status.st_size, status.st_mtime
-        self._stamp = [status.st_size, status.st_ctime_ns]
+        self._stamp = _stamp(status)
         self.cursor = 0
         # Offset, size and hash of the file's head, and of the bytes before the furthest point read.
         self._fingerprints: list[list[int]] = []
@@ -36,12 +40,17 @@ class FileSource:
         self._fingerprints, self.cursor = state["fingerprints"], cursor
         return bool(state["stamp"] != self._stamp)
 
+    @property
+    def reached(self) -> int:
+        """The furthest point ever read. The cursor is behind it while a restart unpacks a file again."""
+        return sum(self._fingerprints[-1][:2]) if self._fingerprints else 0
+
     def rewind(self) -> None:
         self.cursor, self._fingerprints = 0, []
 
     def changed(self) -> bool:
         status = self._disk.status(self.path, self.key)
-        if self._stamp == (stamp := [status.st_size, status.st_ctime_ns]):
+        if self._stamp == (stamp := _stamp(status)):
             return False
         self._stamp, self.size_bytes, self.mtime_s = stamp, status.st_size, status.st_mtime
         return True
@@ -59,7 +68,7 @@ class FileSource:
         start, self.cursor = self.cursor, self.cursor + len(data)
         self.size_bytes = max(self.size_bytes, self.cursor)
         kept = self._fingerprints
-        if data and (not kept or self.cursor > kept[-1][0] + kept[-1][1]):
+        if self.cursor > self.reached:
             tail = data[-_FINGERPRINT_BYTES:]
             new = [self.cursor - len(tail), len(tail), xxhash.xxh3_64_intdigest(tail)]
             if not kept:
@@ -88,6 +97,10 @@ class PipeSource:
         self.size_bytes = self.cursor = 0
         self.mtime_s = now_s
         self.closed = False
+
+    @property
+    def reached(self) -> int:
+        return self.cursor
 
     def changed(self) -> bool:
         return not self.closed and self._ready(0.0)

@@ -18,12 +18,12 @@ from laterank.producers.disk import Disk
 from laterank.producers.extract import Extracted
 from laterank.producers.jobs import Job
 from laterank.producers.logfile import IDLE_AFTER_S, LogFile
-from laterank.producers.names import printable
 from laterank.producers.options import SourceOptions
 from laterank.producers.outbox import Outbox
 from laterank.producers.processes import Process, ProcessTable
 from laterank.producers.roster import Roster
 from laterank.producers.sources import FileSource
+from laterank.wording import listed, printable
 
 # A follower tries a hung folder again, and other jobs are waiting. One pass has only the one chance.
 HUNG_AFTER_S, HUNG_IN_BACKLOG_AFTER_S = 5.0, 60.0
@@ -93,17 +93,27 @@ class Tailer:
         return max(0.0, self._clock() - self._caught_up_s)
 
     @property
+    def faults(self) -> list[str]:
+        """What could not be read, and why."""
+        return self._roster.problems(faults=True)
+
+    @property
+    def passed_over(self) -> list[str]:
+        """What was left out on purpose, such as binary files and links, and why."""
+        return self._roster.problems(faults=False)
+
+    @property
     def problems(self) -> list[str]:
-        discovery = self._roster.discovery
-        causes = {path: f"it cannot be read: {error.strerror}" for path, error in discovery.errors().items()}
-        return [f"{printable(path)}: {cause}." for path, cause in (causes | discovery.skipped()).items()] + [
-            problem for file in self._roster.job_of if (problem := file.problem())
-        ]
+        return self.faults + self.passed_over
+
+    @property
+    def files(self) -> list[tuple[str, int, bool]]:
+        """Each file's path and size, and whether it holds NCCL text."""
+        return [(file.source.path, file.source.size_bytes, bool(file.origin)) for file in self._roster.job_of]
 
     def no_data_message(self) -> str:
         """What to say when no NCCL text has turned up."""
-        places = [printable(root) for root in self._roots] or ["standard input"]
-        place = ", ".join(places[:3]) + (f" and {len(places) - 3} more" if len(places) > 3 else "")
+        place = listed(map(printable, self._roots), most=4) or "standard input"
         own = f" from {self.node}, which --own-files asks for," if self._options.own_files else ""
         problems = self.problems
         cause = f" {problems[0]}" if problems else ""
@@ -186,6 +196,7 @@ class Tailer:
                     max(self._poll_bytes // len(job.files), _LEAST_SLICE_BYTES), _MOST_SLICE_BYTES
                 )
                 work_bytes = self._read(file, share_bytes if file.opened else _FIRST_SLICE_BYTES, now_s)
+                job.read_bytes += work_bytes
                 budget_bytes -= work_bytes + _READ_COST_BYTES
                 if self._follow:
                     self._busy[job] = self._busy.pop(job)  # Jobs take turns. A backlog's go one at a time.
@@ -237,10 +248,10 @@ class Tailer:
 
     def _read(self, file: LogFile, want_bytes: int, now_s: float) -> int:
         extracted = Extracted()
-        cursor, origin = file.source.cursor, file.origin
+        reached, origin = file.source.reached, file.origin
         work_bytes = file.read(want_bytes, now_s, self._follow, extracted)
         file.served_poll = self._polls
-        self.bytes_read += max(0, file.source.cursor - cursor)
+        self.bytes_read += max(0, file.source.reached - reached)
         if origin and not file.origin:  # It was rewritten, and this is the end of its earlier text.
             self._outbox.add(extracted, origin, file.source.path, self._options.node)
             self._ship(file, Extracted(), now_s)
@@ -248,7 +259,7 @@ class Tailer:
             self._ship(file, extracted, now_s)
         if not file.pending and not self._follow:
             # The next run ships a line that is still being written, whole.
-            if not self._resumable or now_s - file.grew_s > IDLE_AFTER_S or file.last_line_looks_whole():
+            if not (self._resumable and file.is_mid_line(now_s)):
                 self._finish(file, now_s)
             file.release()
         return work_bytes

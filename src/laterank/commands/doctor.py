@@ -1,0 +1,70 @@
+"""`laterank doctor`: says why there is no data, or too little."""
+
+import os
+import shutil
+import textwrap
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field
+
+from laterank.errors import BadInput
+from laterank.kafka import KafkaOptions
+from laterank.options import Action, Positional
+from laterank.producers.options import SourceOptions
+from laterank.sinks.options import StoreOptions
+from laterank.wording import counted, printable
+
+if TYPE_CHECKING:
+    from laterank.producers.checkup import Section
+
+_MOST_FINDINGS = 40
+
+
+class DoctorOptions(SourceOptions, KafkaOptions, StoreOptions):
+    """Explains empty or thin data, and checks Kafka and the store. Exits 1 if it finds a fault."""
+
+    paths: Annotated[list[Path], Positional("PATH")] = Field([], description="files or folders to look at")
+    kafka: str = Field("", description="brokers to check, as HOST:PORT[,HOST:PORT...]")
+
+
+def _sections(options: DoctorOptions) -> Iterator["Section"]:
+    from laterank.producers import checkup
+
+    if options.paths:
+        yield from checkup.check_files(options.paths, options, time.time())
+    if settings := checkup.check_settings(os.environ):
+        yield "This shell", settings
+    if options.kafka:
+        yield "Kafka", checkup.check_kafka(options)
+    if "db" in options.model_fields_set or Path(options.db).is_dir():
+        yield "Store", checkup.check_store(options)
+
+
+def run(options: DoctorOptions) -> int:
+    width = shutil.get_terminal_size((1000, 0)).columns
+    sections = faults = 0
+    for heading, findings in _sections(options):
+        print(printable(heading))
+        # Where some must be left out, faults are not among the first to go.
+        shown = sorted(
+            findings, key=lambda finding: len(findings) > _MOST_FINDINGS and finding.level != "fault"
+        )
+        for finding in shown[:_MOST_FINDINGS]:
+            lines = textwrap.wrap(
+                printable(finding.text), width - 9, break_long_words=False, break_on_hyphens=False
+            )
+            print(f"  {finding.level:<7}" + "\n         ".join(lines))
+        if len(findings) > _MOST_FINDINGS:
+            print(f"         and {len(findings) - _MOST_FINDINGS:,} more")
+        sections += 1
+        faults += sum(finding.level == "fault" for finding in findings)
+    if not sections:
+        raise BadInput("there is nothing to check. Give a PATH, --kafka or --db.")
+    print(f"\n{counted(faults, 'fault')} found." if faults else "\nNo fault found.")
+    return 1 if faults else 0
+
+
+COMMAND = Action(DoctorOptions, run)

@@ -1,0 +1,1 @@
+from tests.support.tailing import node  # noqa: F401

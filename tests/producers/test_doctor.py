@@ -1,0 +1,119 @@
+"""`laterank env` and `laterank doctor`."""
+
+import os
+import subprocess
+
+import pytest
+import yaml
+
+from laterank.cli import main
+from laterank.producers.checkup import check_settings
+from tests.support.tailing import START_US, call, calls, record, records
+
+
+@pytest.fixture(autouse=True)
+def plain_shell(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith(("NCCL_", "SLURM_"))]:
+        monkeypatch.delenv(name)
+
+
+def doctor(capsys, *arguments):
+    code = main(["doctor", *map(str, arguments)])
+    return code, " ".join(capsys.readouterr().out.split())
+
+
+def test_the_printed_settings_make_the_folder_and_satisfy_the_doctor(tmp_path, capsys):
+    folder = tmp_path / "it's $(100%) odd"
+    assert main(["env", "--dir", str(folder), "--calls"]) == 0
+    script = capsys.readouterr().out + "env -0"
+    output = subprocess.check_output(
+        ["sh", "-c", script], env=os.environ | {"SLURM_JOB_ID": "4711"}, text=True
+    )
+    environ = dict(entry.split("=", 1) for entry in output.split("\0") if entry)
+    assert environ["NCCL_INSPECTOR_DUMP_DIR"] == f"{folder}/nccl-inspector-4711"
+    assert environ["NCCL_DEBUG_FILE"].endswith("(100%%) odd/nccl-inspector-4711/debug-%h-%p.log")
+    assert "COLL" in environ["NCCL_DEBUG_SUBSYS"]
+    assert [finding.level for finding in check_settings(environ)] == ["ok"]
+
+
+def test_the_kubernetes_form_is_yaml_of_strings(capsys):
+    assert main(["env", "--dir", "/logs", "--job", "llama", "--format", "kubernetes", "--no-debug-log"]) == 0
+    settings = {entry["name"]: entry["value"] for entry in yaml.safe_load(capsys.readouterr().out)["env"]}
+    assert (settings["NCCL_INSPECTOR_ENABLE"], settings["NCCL_INSPECTOR_DUMP_DIR"]) == (
+        "1",
+        "/logs/nccl-inspector-llama",
+    )
+    assert "NCCL_DEBUG" not in settings
+
+
+@pytest.mark.parametrize(
+    ("environ", "cause"),
+    [
+        ({"NCCL_INSPECTOR_ENABLE": "1"}, "MICROSECONDS must be above 0"),
+        ({"NCCL_INSPECTOR_DUMP_DIR": "/nowhere"}, "does not exist"),
+        ({"NCCL_DEBUG_FILE": "nccl.log"}, "%h and %p"),
+        ({"NCCL_DEBUG_SUBSYS": "COLL"}, "leaves out INIT"),
+        ({"NCCL_DEBUG_SUBSYS": "^INIT"}, "leaves out INIT"),
+    ],
+)
+def test_a_wrong_setting_is_named(environ, cause):
+    assert any(cause in finding.text for finding in check_settings(environ))
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("train.log", b"loss 0.2\n", "No NCCL data"),
+        ("gpu-a01-pid1.log", b"", "Inspector's file is empty"),
+        ("nccl_inspector_metrics_GPU-1.prom", b"nccl_bus_bandwidth_gbs 1\n", "PROM_DUMP"),
+        ("debug.log", calls(3), "no durations"),
+        ("debug.log", calls(3), "NCCL_DEBUG_SUBSYS=INIT,COLL"),
+        ("a.log", record(0) + record(9), "20% of each rank's collectives"),
+        ("a.log", record(0, ts_us=2 * START_US), "in the future"),
+    ],
+    ids=range(7),
+)
+def test_empty_or_thin_data_is_explained(tmp_path, capsys, name, data, cause):
+    (tmp_path / name).write_bytes(data)
+    code, text = doctor(capsys, tmp_path)
+    assert code == 1
+    assert cause in text
+
+
+def test_a_rank_that_wrote_no_records_is_pointed_out(tmp_path, capsys):
+    (tmp_path / "a.log").write_bytes(records(3, pid=1))
+    (tmp_path / "debug.log").write_bytes(call(1, pid=1) + call(1, pid=2))
+    _, text = doctor(capsys, tmp_path)
+    assert "Only 1 of the 2 ranks" in text
+    assert "came from pid 2." in text
+
+
+def test_good_real_files_have_no_fault(data, capsys):
+    code, text = doctor(capsys, data / "inspector" / "two-ranks")
+    assert code == 0
+    assert "896 Inspector records and 577 logged calls in 3 files" in text
+
+
+def test_kafka_without_topics_and_a_missing_store_are_faults(kafka, topic_prefix, capsys):
+    code, text = doctor(capsys, "--kafka", kafka, "--topic-prefix", topic_prefix, "--db", "nowhere")
+    assert code == 1
+    assert f"There is no topic {topic_prefix}.raw" in text
+    assert "no store at nowhere" in text
+
+
+def test_a_silent_agent_in_the_store_is_a_fault(tmp_path, capsys):
+    import pyarrow as pa
+
+    from laterank.sinks.options import StoreOptions
+    from laterank.sinks.store import open_store
+    from laterank.tables import SCHEMAS
+
+    row = {"agent": "a", "node": "gpu-a01", "version": "1", "lag_s": 0.0, "state": "running", "files": 1}
+    row |= {"unreadable_files": 2, "lost_bytes": 0, "last_seen": START_US, "updated_at": START_US}
+    with open_store(StoreOptions(db=str(tmp_path / "db")), create=True) as store:
+        store.insert("agents", pa.Table.from_pylist([row], SCHEMAS["agents"]))
+    code, text = doctor(capsys, "--db", tmp_path / "db")
+    assert code == 1
+    assert "Nothing has been stored from the agent on gpu-a01" in text
+    assert "cannot read 2 files" in text
