@@ -2,10 +2,13 @@
 
 import io
 from collections.abc import Iterator
+from typing import IO
 
 import pyarrow as pa
 
 from laterank.tables import NAME
+
+_END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
 
 
 def conform(rows: pa.Table, schema: pa.Schema) -> pa.Table:
@@ -26,12 +29,16 @@ def conform(rows: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.table(columns)
 
 
-def to_stream(rows: pa.Table) -> bytes:
+def write_stream(rows: pa.Table, file: IO[bytes]) -> None:
     """One batch, with one dictionary for each column: the engine then makes one part of it."""
-    sink = io.BytesIO()
-    with pa.ipc.new_stream(sink, rows.schema) as writer:
+    with pa.ipc.new_stream(file, rows.schema) as writer:
         writer.write_table(rows.combine_chunks())
-    return sink.getvalue()
+
+
+def to_stream(rows: pa.Table) -> bytes:
+    file = io.BytesIO()
+    write_stream(rows, file)
+    return file.getvalue()
 
 
 class _ChunkReader(io.RawIOBase):
@@ -50,7 +57,18 @@ class _ChunkReader(io.RawIOBase):
 
 
 def read_batches(chunks: Iterator[bytes]) -> Iterator[pa.RecordBatch]:
-    """Reads Arrow streams that are laid end to end, and cut anywhere."""
-    source = io.BufferedReader(_ChunkReader(chunks))
-    while source.peek(1):
-        yield from pa.ipc.open_stream(source)
+    """Reads a stream that is cut anywhere."""
+    yield from pa.ipc.open_stream(io.BufferedReader(_ChunkReader(chunks)))
+    # A failure may be reported after the stream's end mark.
+    for _ in chunks:
+        pass
+
+
+def join_streams(streams: Iterator[bytes]) -> Iterator[bytes]:
+    """Makes one stream of several with the same schema, or an empty one of none."""
+    first = True
+    for stream in filter(None, streams):
+        schema_size = 8 + int.from_bytes(stream[4:8], "little")
+        yield stream[0 if first else schema_size :].removesuffix(_END_OF_STREAM)
+        first = False
+    yield to_stream(pa.table({})) if first else _END_OF_STREAM

@@ -1,12 +1,14 @@
 """What the store asks of a ClickHouse, wherever it runs, and how its failures are explained."""
 
 import re
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from typing import Protocol
 
 import msgspec
+import pyarrow as pa
 
 from laterank.errors import BadInput, LaterankError, Unavailable
+from laterank.wording import printable
 
 DATABASE = "laterank"
 
@@ -22,12 +24,15 @@ INSERT_SETTINGS = {
     "async_insert": "0",
     # Keys remove duplicates. Dropping a repeated block as well could drop a newer state.
     "insert_deduplicate": "0",
+    # Three passes over the data that could change nothing, as the writer has checked it.
     "optimize_on_insert": "0",
+    "input_format_null_as_default": "0",
+    "input_format_defaults_for_omitted_fields": "0",
     # Old logs may span many days, and refusing the batch would block all that follows it.
     "max_partitions_per_insert_block": "0",
 }
 
-# The engine's names for failures that are the query's fault all but always differ from these.
+# The engine's names for failures that are no fault of the query.
 _PASSING = re.compile(
     "TIMEOUT|MEMORY|TOO_MANY_(PARTS|SIMULTANEOUS)|NOT_ENOUGH_SPACE|CANNOT_(WRITE|FSYNC|SCHEDULE|RESERVE)"
     "|NETWORK|KEEPER|TABLE_IS_READ_ONLY|ABORTED|CANCELLED|OVERLOADED|CORRUPTED|CHECKSUM"
@@ -58,23 +63,9 @@ class Backend(Protocol):
 
     def run(self, query: Query) -> Generator[bytes, None, None]: ...
 
-    def insert(self, table: str, columns: Sequence[str], arrow_stream: bytes) -> None: ...
+    def insert(self, table: str, rows: pa.Table) -> None: ...
 
     def close(self) -> None: ...
-
-
-class _Verbatim:
-    """A parameter that is already in the engine's text form, which the client must not escape again."""
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-
-    def __str__(self) -> str:
-        return self._text
-
-
-def client_parameters(query: Query) -> dict[str, object]:
-    return {name: _Verbatim(text) for name, text in query.parameters.items()}
 
 
 def explain(message: str, store_name: str, *, inserting: bool = False) -> LaterankError:
@@ -82,7 +73,8 @@ def explain(message: str, store_name: str, *, inserting: bool = False) -> Latera
     found = _ENGINE_ERROR.match(message)
     cause, code = (found[1], found[2]) if found else (message.strip(), "")
     # A syntax error goes on to list every word that could have come next.
-    cause = cause.split(". Expected one of:")[0][:1000] + (f" ({code})" if code else "")
+    cause = cause.split(". Expected one of:")[0][:1000].rstrip(": ") + (f" ({code})" if code else "")
+    cause = printable(" ".join(cause.split()))
     if inserting or not found or _PASSING.search(code):
         if code == "TIMEOUT_EXCEEDED" and not inserting:
             return Unavailable(f"the query took too long: {cause}. Narrow it to one job or a shorter time.")

@@ -3,17 +3,19 @@
 import os
 import tempfile
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from typing import IO
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import urlencode
 
 import chdb
-import clickhouse_connect
-from clickhouse_connect.driver import Client
-from clickhouse_connect.driver.exceptions import ClickHouseError
+import pyarrow as pa
 
 from laterank.errors import Unavailable
-from laterank.sinks.backend import DATABASE, INSERT_SETTINGS, Query, client_parameters, explain
+from laterank.sinks.arrow import join_streams, write_stream
+from laterank.sinks.backend import DATABASE, INSERT_SETTINGS, Query, explain
+from laterank.sinks.statements import is_select
 
 # The defaults suit a server that has a machine to itself.
 _CONFIG = """<clickhouse>
@@ -28,20 +30,15 @@ _CONFIG = """<clickhouse>
     <max_thread_pool_free_size>16</max_thread_pool_free_size>
     <merges_mutations_memory_usage_soft_limit>268435456</merges_mutations_memory_usage_soft_limit>
 </clickhouse>"""
-# Formats whose blocks may be laid end to end. Arrow streams are told apart again by their reader.
+# Formats whose blocks may be laid end to end. Arrow's need a little cutting.
 _BLOCKWISE = {"arrowstream", "csv", "tsv", "tabseparated", "jsoneachrow", "native", "rowbinary"}
 _CHUNK_BYTES = 1 << 20
-_IDLE_CLIENTS = 4
-
-_Settings = tuple[tuple[str, str], ...]
 
 
-@contextmanager
-def _nameless_file(suffix_hint: str) -> Iterator[tuple[IO[bytes], str]]:
-    """A file that vanishes with the process, however that ends, and the path at which the engine finds it."""
-    in_memory = hasattr(os, "memfd_create")
-    with os.fdopen(os.memfd_create(suffix_hint), "w+b") if in_memory else tempfile.TemporaryFile() as file:
-        yield file, f"/dev/fd/{file.fileno()}"
+def _memory_file() -> IO[bytes]:
+    if hasattr(os, "memfd_create"):
+        return os.fdopen(os.memfd_create("insert"), "w+b")
+    return tempfile.TemporaryFile()
 
 
 class Engine:
@@ -50,26 +47,18 @@ class Engine:
     def __init__(self, path: str, name: str) -> None:
         """`path` is free of the characters that chDB's connection string gives a meaning."""
         self.name = name
-        self._path = f"file:{path}"
+        self._path = path
         self._changed = threading.Condition()
         self._busy = 0
         self._closed = False
-        # Settings stick to a client, and changing them costs more than a small query.
-        self._idle: list[tuple[_Settings, Client]] = []
-        config = f"{path}/engine.xml"
-        with self._explained():
-            with open(config, "w") as file:  # noqa: PTH123
-                file.write(_CONFIG)
-            # The engine lives as long as one connection does.
-            self._anchor = chdb.connect(f"{self._path}?config-file={config}")
+        self._idle_writers: list[Any] = []
+        config = Path(path, "engine.xml")
+        with self._in_use():
+            if not config.exists() or config.read_text() != _CONFIG:
+                config.write_text(_CONFIG)
+            # The engine lives for as long as one connection does.
+            self._anchor = chdb.connect(f"file:{path}?config-file={config}")
             self._anchor.query(f"CREATE DATABASE IF NOT EXISTS {DATABASE}")
-
-    @contextmanager
-    def _explained(self, *, inserting: bool = False) -> Iterator[None]:
-        try:
-            yield
-        except (ClickHouseError, chdb.ChdbError, RuntimeError, OSError) as error:
-            raise explain(str(error), self.name, inserting=inserting) from None
 
     @contextmanager
     def _in_use(self, *, inserting: bool = False) -> Iterator[None]:
@@ -78,72 +67,74 @@ class Engine:
                 raise Unavailable(f"the store {self.name} was closed.")
             self._busy += 1
         try:
-            with self._explained(inserting=inserting):
-                yield
+            yield
+        except (chdb.ChdbError, RuntimeError, OSError) as error:
+            raise explain(str(error), self.name, inserting=inserting) from None
         finally:
             with self._changed:
                 self._busy -= 1
                 self._changed.notify_all()
 
-    @contextmanager
-    def _client(self, settings: dict[str, str], *, reusable: bool = True) -> Iterator[Client]:
-        key = tuple(settings.items())
-        with self._changed:
-            found = next((entry for entry in self._idle if entry[0] == key), None)
-            if found:
-                self._idle.remove(found)
-        client = found[1] if found else self._connect(settings)
-        try:
-            yield client
-        finally:
-            with self._changed:
-                if reusable:
-                    self._idle.append((key, client))
-                else:
-                    client.close()
-                if len(self._idle) > _IDLE_CLIENTS:
-                    self._idle.pop(0)[1].close()
-
-    def _connect(self, settings: dict[str, str]) -> Client:
-        return clickhouse_connect.get_client(
-            interface="chdb", path=self._path, database=DATABASE, settings=settings
-        )
-
     def run(self, query: Query) -> Generator[bytes, None, None]:
+        # Settings stick to a connection, so each query has its own. It is chDB's, because
+        # clickhouse-connect collects a result whole, and takes longer to start than most queries do.
         settings = query.settings if query.write else query.settings | {"readonly": "2"}
-        with self._in_use():
-            if query.streaming and query.format and query.format.lower() in _BLOCKWISE:
-                yield from self._blocks(query, settings)
-                return
-            with self._client(settings) as client:
-                result = client.raw_query(query.sql, client_parameters(query), fmt=query.format)
-        yield result
+        address = f"file:{self._path}?{urlencode(settings | {'database': DATABASE})}"
+        output_format = query.format or "TSV"
+        with self._in_use(), chdb.connect(address) as connection:
+            if not query.streaming:
+                yield connection.query(query.sql, output_format, params=query.parameters).bytes()
+            elif output_format.lower() in _BLOCKWISE and is_select(query.sql):
+                with connection.send_query(query.sql, output_format, params=query.parameters) as blocks:
+                    chunks = (block.bytes() for block in blocks)
+                    yield from join_streams(chunks) if output_format.lower() == "arrowstream" else chunks
+            else:
+                yield from self._spooled(connection, query)
 
-    def _blocks(self, query: Query, settings: dict[str, str]) -> Iterator[bytes]:
-        # clickhouse-connect would collect an Arrow result whole.
-        with chdb.connect(self._path) as connection:
-            connection.query(f"USE {DATABASE}")
-            for key, value in settings.items():
-                connection.query(f"SET {key} = {{value:String}}", params={"value": value})
-            with connection.send_query(query.sql, query.format, params=query.parameters) as blocks:
-                for block in blocks:
-                    yield block.bytes()
-
-    def insert(self, table: str, columns: Sequence[str], arrow_stream: bytes) -> None:
-        # The client's own insert goes through a named temporary file, which a kill would leave behind.
-        with self._in_use(inserting=True), _nameless_file("insert") as (file, path):
-            file.write(arrow_stream)
+    def _spooled(self, connection: Any, query: Query) -> Iterator[bytes]:
+        """A format with a header or a footer cannot be streamed, so it waits on disk and not in memory."""
+        with tempfile.TemporaryFile(dir=self._path) as file:
+            sql = f"{query.sql}\nINTO OUTFILE '/dev/fd/{file.fileno()}' APPEND FORMAT {query.format}"
+            try:
+                connection.query(sql, params=query.parameters)
+            except (chdb.ChdbError, RuntimeError) as error:
+                if "SYNTAX_ERROR" in str(error):  # Fails again, in the user's own words.
+                    connection.query(query.sql, "Null", params=query.parameters)
+                raise
             file.seek(0)
-            with self._client(INSERT_SETTINGS) as client:
-                client.raw_query(
-                    f"INSERT INTO {table} ({', '.join(columns)}) FROM INFILE '{path}' FORMAT ArrowStream"
+            while chunk := file.read(_CHUNK_BYTES):
+                yield chunk
+
+    def insert(self, table: str, rows: pa.Table) -> None:
+        import clickhouse_connect
+        from clickhouse_connect.driver.exceptions import ClickHouseError
+
+        # The client's own insert goes through a named temporary file, which a kill would leave behind.
+        with self._in_use(inserting=True), _memory_file() as file:
+            write_stream(rows, file)
+            file.seek(0)
+            target = f"{table} ({', '.join(rows.schema.names)})"
+            with self._changed:
+                writer = self._idle_writers.pop() if self._idle_writers else None
+            try:
+                writer = writer or clickhouse_connect.get_client(
+                    interface="chdb", path=f"file:{self._path}", database=DATABASE, settings=INSERT_SETTINGS
                 )
+                writer.raw_query(
+                    f"INSERT INTO {target} FROM INFILE '/dev/fd/{file.fileno()}' FORMAT ArrowStream"
+                )
+            except ClickHouseError as error:
+                raise explain(str(error), self.name, inserting=True) from None
+            finally:
+                if writer:
+                    self._idle_writers.append(writer)
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
-            self._changed.wait_for(lambda: not self._busy, timeout=5)
-            for _, client in self._idle:
-                client.close()
-            self._idle.clear()
+            if self._busy:
+                self._anchor.query("KILL QUERY WHERE query_kind = 'Select'")
+                self._changed.wait_for(lambda: not self._busy, timeout=2)
+            while self._idle_writers:
+                self._idle_writers.pop().close()
             self._anchor.close()

@@ -11,9 +11,11 @@ import os
 import re
 import threading
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import ClassVar
+
+import pyarrow as pa
 
 from laterank.errors import BadInput, Unavailable
 from laterank.sinks.backend import DATABASE, Backend, Query
@@ -27,6 +29,7 @@ MARKER_NAME = "laterank-store"
 _ENGINE_NAMES = ("data", "metadata", "status", "store", "tmp")
 # A socket's address holds about 100 bytes, and chDB reads `?` and the like as syntax.
 _PLAIN_PATH = re.compile(r"[A-Za-z0-9_./ -]{1,90}")
+_ADDRESS = re.compile(r"[^/]*:(/|\d+(/|$)|.*@)")
 _FIRST_WAIT_S = 600.0
 # A service that is under way has to notice SIGTERM, and retries by itself.
 _LATER_WAIT_S = 5.0
@@ -34,6 +37,11 @@ _LATER_WAIT_S = 5.0
 
 def _prepare(path: Path, name: str, create: bool) -> None:
     marker = path / MARKER_NAME
+    if _ADDRESS.match(name) and not path.exists():
+        # Not quoted, since it may hold a password.
+        raise BadInput(
+            "--db looks like a server. Start it with http:// or https://, or with ./ for a folder."
+        )
     if path.exists() and not path.is_dir():
         raise BadInput(f"--db {name} is a file. Give a folder, or a ClickHouse server's URL.")
     # Looked for first: the engine's files appear after the marker, also when another process makes them.
@@ -171,13 +179,13 @@ class Folder:
             if answered:
                 raise Unavailable(f"the process that held {self.name} ended during the query. Run it again.")
 
-    def insert(self, table: str, columns: Sequence[str], arrow_stream: bytes) -> None:
+    def insert(self, table: str, rows: pa.Table) -> None:
         for engine in self._attempts():
             if engine:
-                engine.insert(table, columns, arrow_stream)
+                engine.insert(table, rows)
                 return
             with self._asking_holder():
-                relay_insert(self._alias / SOCKET_NAME, table, columns, arrow_stream)
+                relay_insert(self._alias / SOCKET_NAME, table, rows)
                 return
 
     def close(self) -> None:

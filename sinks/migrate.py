@@ -20,7 +20,7 @@ _TABLE_SETTINGS = ", ".join(
         # Changing the retention then rewrites no data.
         "materialize_ttl_recalculate_only = 1",
         # Merged parts are synced, so their sources need not stay for the default eight minutes.
-        "old_parts_lifetime = 10",
+        "old_parts_lifetime = 1",
     ]
 )
 _LEDGER = f"""CREATE TABLE IF NOT EXISTS stored_migrations (

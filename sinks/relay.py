@@ -6,16 +6,20 @@ query, or an insert and its data; the holder sends data, and then the end or an 
 
 import contextlib
 import os
+import secrets
 import socket
 import struct
 import threading
-from collections.abc import Generator, Sequence
+import time
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
+import pyarrow as pa
 
 from laterank.errors import BadInput, LaterankError, Unavailable
+from laterank.sinks.arrow import to_stream
 from laterank.sinks.backend import Backend, Query
 
 # The protocol's version is in the name, so that another release never misreads a call.
@@ -25,6 +29,7 @@ _QUERY, _INSERT, _DATA, _END, _BAD_INPUT, _UNAVAILABLE = b"Q", b"I", b"D", b".",
 # A holder that was suspended must not hang its callers for good.
 _INSERT_TIMEOUT_S = 60.0
 _GRACE_S = 5.0
+_WATCH_S = 0.5
 
 
 def _send(peer: socket.socket, kind: bytes, body: bytes = b"") -> None:
@@ -61,7 +66,7 @@ class RelayServer:
             try:
                 peer, _ = self._listener.accept()
             except OSError:
-                threading.Event().wait(0.05)  # Out of descriptors for now, or closing.
+                time.sleep(0.05)  # Out of descriptors for now, or closing.
                 continue
             thread = threading.Thread(target=self._serve, args=[peer], name="store-call", daemon=True)
             self._calls[thread] = peer
@@ -82,13 +87,34 @@ class RelayServer:
     def _answer(self, peer: socket.socket, reader: BinaryIO) -> None:
         kind, body = _receive(reader)
         if kind == _INSERT:
-            table, columns = msgspec.msgpack.decode(body, type=tuple[str, list[str]])
-            self._backend.insert(table, columns, _receive(reader)[1])
+            self._backend.insert(body.decode(), pa.ipc.open_stream(_receive(reader)[1]).read_all())
         else:
-            with contextlib.closing(self._backend.run(msgspec.msgpack.decode(body, type=Query))) as chunks:
+            query = msgspec.msgpack.decode(body, type=Query)
+            with (
+                self._cancelled_on_leaving(peer, query) as tagged,
+                contextlib.closing(self._backend.run(tagged)) as chunks,
+            ):
                 for chunk in chunks:
                     _send(peer, _DATA, chunk)
         _send(peer, _END)
+
+    @contextlib.contextmanager
+    def _cancelled_on_leaving(self, peer: socket.socket, query: Query) -> Iterator[Query]:
+        """A query that its user has interrupted must not go on burning the holder's CPU."""
+        tag, finished = secrets.token_hex(8), threading.Event()
+
+        def watch() -> None:
+            with contextlib.suppress(OSError, ValueError, LaterankError):
+                while not finished.wait(_WATCH_S):
+                    if not peer.recv(1, socket.MSG_PEEK) and not finished.is_set():
+                        kill = f"KILL QUERY WHERE query_kind != 'KillQuery' AND position(query, '{tag}') > 0"
+                        list(self._backend.run(Query(kill, write=True)))
+
+        threading.Thread(target=watch, name="store-watch", daemon=True).start()
+        try:
+            yield msgspec.structs.replace(query, sql=f"/* {tag} */ {query.sql}")
+        finally:
+            finished.set()
 
     def close(self) -> None:
         self._stopping = True
@@ -100,8 +126,9 @@ class RelayServer:
         self._listener.close()
         self._path.unlink(missing_ok=True)
         calls = dict(self._calls)
+        deadline = time.monotonic() + 2
         for thread, peer in calls.items():
-            thread.join(2 / len(calls))
+            thread.join(max(0, deadline - time.monotonic()))
             with contextlib.suppress(OSError):
                 peer.shutdown(socket.SHUT_RDWR)
 
@@ -129,7 +156,6 @@ def relay_query(path: Path, query: Query) -> Generator[bytes, None, None]:
     return _call(path, [(_QUERY, msgspec.msgpack.encode(query))], limit_s + _GRACE_S if limit_s else None)
 
 
-def relay_insert(path: Path, table: str, columns: Sequence[str], arrow_stream: bytes) -> None:
+def relay_insert(path: Path, table: str, rows: pa.Table) -> None:
     """Raises OSError if no holder answers."""
-    messages = [(_INSERT, msgspec.msgpack.encode([table, columns])), (_DATA, arrow_stream)]
-    list(_call(path, messages, _INSERT_TIMEOUT_S))
+    list(_call(path, [(_INSERT, table.encode()), (_DATA, to_stream(rows))], _INSERT_TIMEOUT_S))

@@ -4,18 +4,20 @@ import logging
 import re
 import ssl
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from urllib.parse import unquote, urlsplit
 
 import clickhouse_connect
+import pyarrow as pa
 import urllib3
 import zstandard
 from clickhouse_connect.driver import Client
 from clickhouse_connect.driver.exceptions import ClickHouseError
 
 from laterank.errors import BadInput, Unavailable
-from laterank.sinks.backend import DATABASE, INSERT_SETTINGS, Query, client_parameters, explain
+from laterank.sinks.arrow import to_stream
+from laterank.sinks.backend import DATABASE, INSERT_SETTINGS, Query, explain
 from laterank.sinks.options import StoreOptions
 
 _PORTS = {"http": 8123, "https": 8443}
@@ -28,7 +30,17 @@ _INSERT_TIMEOUT_S = 30
 _LATE_ERROR = re.compile(rb"__exception__\r?\n.*?(Code: \d+\. DB::.*)", re.DOTALL)
 
 
-def tls_context(options: StoreOptions) -> ssl.SSLContext:
+class _Verbatim:
+    """A parameter that is already in the engine's text form, which the client must not escape again."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def _tls_context(options: StoreOptions) -> ssl.SSLContext:
     flag = "--db-ca"
     try:
         context = ssl.create_default_context(cafile=options.db_ca)
@@ -47,7 +59,8 @@ class Server:
         # No message quotes the URL as it was given, since it may hold a password.
         try:
             url = urlsplit(options.db)
-            port = url.port or _PORTS[url.scheme]
+            usual_port = _PORTS[url.scheme]
+            port = url.port or usual_port
         except (ValueError, KeyError):
             raise BadInput(f"--db is not a URL of ClickHouse's HTTP port. {_URL_FORM}.") from None
         self.database = url.path.strip("/") or DATABASE
@@ -63,7 +76,7 @@ class Server:
         self._user = options.db_user or unquote(url.username or "default")
         secret = options.db_password
         self._password = secret.get_secret_value() if secret else unquote(url.password or "")
-        tls = {"ssl_context": tls_context(options)} if url.scheme == "https" else {}
+        tls = {"ssl_context": _tls_context(options)} if url.scheme == "https" else {}
         self._pool = urllib3.PoolManager(maxsize=8, **tls)  # type: ignore[arg-type]
         self._clients: dict[int, Client] = {}
         self._lock = threading.Lock()
@@ -117,8 +130,9 @@ class Server:
             settings = _allowed(client, query.settings if query.write else query.settings | {"readonly": "2"})
             if not query.streaming:
                 settings |= {"wait_end_of_query": "1"}
+            parameters = {name: _Verbatim(text) for name, text in query.parameters.items()}
             response = client.raw_stream(
-                query.sql, client_parameters(query), settings, query.format, use_database=query.in_database
+                query.sql, parameters, settings, query.format, use_database=query.in_database
             )
             with closing(response):
                 while chunk := response.read(1 << 20):
@@ -126,11 +140,12 @@ class Server:
                         raise explain(late[1].decode(errors="replace"), self.name)
                     yield chunk
 
-    def insert(self, table: str, columns: Sequence[str], arrow_stream: bytes) -> None:
+    def insert(self, table: str, rows: pa.Table) -> None:
         with self._explained(inserting=True):
             client = self._client(_INSERT_TIMEOUT_S)
-            block = zstandard.compress(arrow_stream, 1)
-            client.raw_insert(table, columns, block, _allowed(client, INSERT_SETTINGS), "ArrowStream", "zstd")
+            block = zstandard.compress(to_stream(rows), 1)
+            settings = _allowed(client, INSERT_SETTINGS)
+            client.raw_insert(table, rows.schema.names, block, settings, "ArrowStream", "zstd")
 
     def close(self) -> None:
         self._pool.clear()

@@ -10,7 +10,7 @@ from laterank.errors import BadInput
 
 _TOKEN = re.compile(
     r"""
-    (?P<blank> [\s\u180e\u200b-\u200d\u2060\ufeff]+ | (?:--|//|\#[ !])[^\n]* )
+    (?P<blank> (?u:[\s\u180e\u200b-\u200d\u2060\ufeff])+ | (?:--|//|\#[ !])[^\n]* )
     | (?P<comment> /\* )
     | '(?:[^'\\]|\\.)*' | "(?:[^"\\]|\\.)*" | `(?:[^`\\]|\\.)*`
     | \u2018[^\u2019]*\u2019 | \u201c[^\u201d]*\u201d
@@ -104,8 +104,6 @@ def parameter_types(sql: str) -> dict[str, str]:
 
 def bind(sql: str, parameters: Mapping[str, Any]) -> dict[str, str]:
     """The statement's `{name:Type}` parameters, in the text form that the engine reads."""
-    from clickhouse_connect.driver.binding import format_bind_value
-
     bound = {}
     for name, kind in parameter_types(sql).items():
         if name not in parameters:
@@ -116,5 +114,7 @@ def bind(sql: str, parameters: Mapping[str, Any]) -> dict[str, str]:
         elif isinstance(value, str) and not _TEXT_TYPE.match(kind):
             bound[name] = value  # Already a literal, such as ['a', 'b'] from the command line.
         else:
+            from clickhouse_connect.driver.binding import format_bind_value
+
             bound[name] = format_bind_value(value, UTC)
     return bound

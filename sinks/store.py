@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from laterank.sinks.arrow import conform, read_batches, to_stream
+from laterank.sinks.arrow import conform, read_batches
 from laterank.sinks.backend import READ_SETTINGS, Backend, Query
 from laterank.sinks.migrate import migrate
 from laterank.sinks.options import StoreOptions
@@ -33,8 +33,7 @@ class Store:
     def insert(self, table: str, rows: pa.Table, schema: pa.Schema | None = None) -> None:
         """Returns once the rows are on disk. Inserting them again changes nothing."""
         if rows.num_rows:
-            rows = conform(rows, schema or SCHEMAS[table])
-            self._backend.insert(f"stored_{table}", rows.schema.names, to_stream(rows))
+            self._backend.insert(f"stored_{table}", conform(rows, schema or SCHEMAS[table]))
 
     def query(self, sql: str, parameters: Parameters = None, *, timeout_s: float | None = None) -> pa.Table:
         settings = {"max_execution_time": str(timeout_s)} if timeout_s else {}

@@ -1,11 +1,11 @@
 """The alerts that laterank raises by itself: incidents that page, and missing telemetry."""
 
-import shlex
 from datetime import datetime, timedelta
 from typing import Any
 
 from laterank.sinks.alerts.alert import Alert, known, make_labels
 from laterank.sinks.store import Store
+from laterank.wording import listed, shell
 
 # A fraction of the cost of reading the incidents, and different after every change to them.
 _PROBE = "SELECT count() AS rows, sum(version) AS versions FROM stored_incidents"
@@ -26,7 +26,7 @@ def incidents_fingerprint(store: Store) -> bytes:
 
 def _command(store: Store, name: str, argument: str) -> str:
     separator = ["--"] if argument.startswith("-") else []
-    return shlex.join(["laterank", name, "--db", store.location, *separator, argument])
+    return shell("laterank", name, "--db", store.location, *separator, argument)
 
 
 def _suspect(suspect: dict[str, Any]) -> str:
@@ -48,10 +48,9 @@ def _incident_alert(row: dict[str, Any], next_command: str) -> Alert:
         "incident": row["id"],
         "node": row["node"] or row["host"],
     }
-    more = len(row["suspects"]) - 8
     annotations = {
         "summary": row["summary"],
-        "suspects": ", ".join(map(_suspect, row["suspects"][:8])) + (f" and {more} more" if more > 0 else ""),
+        "suspects": listed(map(_suspect, row["suspects"]), most=8),
         **{key: _number(row[key]) for key in ("score", "coverage", "gpu_hours_per_hour", "gpu_hours_lost")},
         "onset_at": row["onset_at"].isoformat(),
         "evidence": row["evidence"],
@@ -104,7 +103,7 @@ def telemetry_alerts(
             summary = (
                 f"The agent on {node} has been silent since {seen:%F %T} UTC, so its GPUs are not watched."
             )
-            command = shlex.join(["ssh", "--", node, "systemctl", "status", "laterank-tail"])
+            command = shell("ssh", "--", node, "systemctl", "status", "laterank-tail")
             alerts.append(_missing(f"agent:{node}", "agents", summary, command, seen, seen >= cutoff, row))
         elif seen >= row["newest"] - max_age:
             stale.append(seen)

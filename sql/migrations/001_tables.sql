@@ -1,7 +1,8 @@
 -- The tables behind the views. A key comes from the record alone, so a row that is written again replaces
 -- itself. Retention counts from stored_at, so last year's logs do not vanish as they are imported.
 -- A coarse time follows the job in the large keys: a time range then reads little, while each rank's rows
--- stay together and compress.
+-- stay together and compress. Merging a row costs more than inserting it, so the busy tables merge many
+-- parts at once, and seldom.
 
 CREATE TABLE IF NOT EXISTS stored_collectives (
     job LowCardinality(String),
@@ -32,7 +33,7 @@ ENGINE = ReplacingMergeTree()
 PARTITION BY toDate(ts)
 ORDER BY (job, toStartOfMinute(ts), host, pid, comm, rank, op, seq, ts)
 TTL stored_at + toIntervalDay(7)
-SETTINGS {table_settings};
+SETTINGS {table_settings}, min_parts_to_merge_at_once = 32, merge_selector_base = 16;
 
 CREATE TABLE IF NOT EXISTS stored_calls (
     job LowCardinality(String),
@@ -65,9 +66,10 @@ CREATE TABLE IF NOT EXISTS stored_calls (
     stored_at DateTime('UTC') DEFAULT now()
 )
 ENGINE = ReplacingMergeTree()
-ORDER BY (job, file_id, offset)
+-- Two files that open alike share an id, so the content is part of the key.
+ORDER BY (job, file_id, offset, op, count, datatype, opcount)
 TTL stored_at + toIntervalDay(7)
-SETTINGS {table_settings};
+SETTINGS {table_settings}, min_parts_to_merge_at_once = 32, merge_selector_base = 16;
 
 CREATE TABLE IF NOT EXISTS stored_events (
     job LowCardinality(String),
@@ -87,7 +89,7 @@ CREATE TABLE IF NOT EXISTS stored_events (
     stored_at DateTime('UTC') DEFAULT now()
 )
 ENGINE = ReplacingMergeTree()
-ORDER BY (job, file_id, offset, kind)
+ORDER BY (job, file_id, offset, kind, cityHash64(message))
 TTL stored_at + toIntervalDay(180)
 SETTINGS {table_settings};
 
@@ -169,7 +171,7 @@ CREATE TABLE IF NOT EXISTS stored_node_health (
 ENGINE = ReplacingMergeTree()
 ORDER BY (node, toDate(ts), device, metric, ts)
 TTL stored_at + toIntervalDay(180)
-SETTINGS {table_settings};
+SETTINGS {table_settings}, min_parts_to_merge_at_once = 12;
 
 CREATE TABLE IF NOT EXISTS stored_rank_windows (
     job LowCardinality(String),
@@ -203,7 +205,7 @@ ENGINE = ReplacingMergeTree(version)
 PARTITION BY toYYYYMM(window_start)
 ORDER BY (job, toStartOfTenMinutes(window_start), host, pid, comm, rank, op, window_start)
 TTL stored_at + toIntervalDay(180)
-SETTINGS {table_settings};
+SETTINGS {table_settings}, min_parts_to_merge_at_once = 12;
 
 CREATE TABLE IF NOT EXISTS stored_transfers (
     job LowCardinality(String),
@@ -229,7 +231,7 @@ ENGINE = ReplacingMergeTree(version)
 PARTITION BY toYYYYMM(window_start)
 ORDER BY (job, toStartOfTenMinutes(window_start), comm, op, size_class, rank, peer, window_start)
 TTL stored_at + toIntervalDay(180)
-SETTINGS {table_settings}, allow_nullable_key = 1;
+SETTINGS {table_settings}, min_parts_to_merge_at_once = 12, allow_nullable_key = 1;
 
 CREATE TABLE IF NOT EXISTS stored_scores (
     job LowCardinality(String),
@@ -255,7 +257,7 @@ ENGINE = ReplacingMergeTree(version)
 PARTITION BY toYYYYMM(window_start)
 ORDER BY (job, toStartOfTenMinutes(window_start), host, pid, slot, window_start)
 TTL stored_at + toIntervalDay(180)
-SETTINGS {table_settings};
+SETTINGS {table_settings}, min_parts_to_merge_at_once = 12;
 
 CREATE TABLE IF NOT EXISTS stored_job_windows (
     job LowCardinality(String),
@@ -276,7 +278,7 @@ CREATE TABLE IF NOT EXISTS stored_job_windows (
 ENGINE = ReplacingMergeTree(version)
 ORDER BY (job, window_start, attempt)
 TTL stored_at + toIntervalDay(180)
-SETTINGS {table_settings};
+SETTINGS {table_settings}, min_parts_to_merge_at_once = 12;
 
 CREATE TABLE IF NOT EXISTS stored_members (
     job LowCardinality(String),

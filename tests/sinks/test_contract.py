@@ -12,7 +12,7 @@ from laterank.sinks.buffer import RowBuffer
 from laterank.sinks.options import StoreOptions
 from laterank.sinks.store import open_store
 from laterank.tables import SCHEMAS
-from tests.support.clickhouse import clickhouse, new_database  # noqa: F401
+from tests.support.clickhouse import new_database
 from tests.support.store import SOME_TIME, full_row, holder, put, table_of
 
 HOSTILE = "a'b\"c\\d\n\t%s {x:String} <b>; -- é\0"
@@ -66,6 +66,12 @@ def test_reading_a_file_again_later_adds_nothing(store, name):
         read_at = SOME_TIME + timedelta(days=days)
         put(store, name, *({"job": "again", "offset": n, "read_at": read_at} for n in range(3)))
     assert rows_of(store, name, "again", "count() AS n") == [{"n": 3}]
+
+
+def test_a_rewritten_file_with_the_same_opening_loses_nothing(store):
+    put(store, "calls", {"job": "rewritten", "count": 1}, {"job": "rewritten", "count": 2})
+    put(store, "events", {"job": "rewritten", "message": "a"}, {"job": "rewritten", "message": "b"})
+    assert len(rows_of(store, "calls", "rewritten")) == len(rows_of(store, "events", "rewritten")) == 2
 
 
 def test_a_partial_replay_does_not_overwrite_a_finished_window(store):

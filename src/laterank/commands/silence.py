@@ -11,6 +11,7 @@ from pydantic import Field, model_validator
 from laterank.errors import BadInput
 from laterank.options import Action, Positional
 from laterank.sinks.options import StoreOptions
+from laterank.wording import printable
 
 if TYPE_CHECKING:
     from laterank.sinks.alerts.silences import Silence
@@ -74,13 +75,9 @@ def parse_until(text: str, now: datetime) -> datetime:
     return until
 
 
-def _shown(text: str) -> str:
-    return text if text.isprintable() else repr(text)
-
-
 def _describe(silence: "Silence") -> str:
     names = (("job", silence.job), ("node", silence.node))
-    return " on ".join(f"{kind} {_shown(name)}" for kind, name in names if name)
+    return " on ".join(f"{kind} {printable(name)}" for kind, name in names if name)
 
 
 def _opened(options: StoreOptions) -> "AbstractContextManager[Store]":
@@ -114,7 +111,7 @@ def show(options: ListOptions) -> int:
         silences = active_silences(store, datetime.now(UTC))
     for silence in silences:
         until = f"until {silence.ends_at:%F %T} UTC"
-        print("  ".join([silence.id, until, _describe(silence), _shown(silence.comment)]).rstrip())
+        print("  ".join([silence.id, until, _describe(silence), printable(silence.comment)]).rstrip())
     if not silences:
         print("No silence is in force.")
     return 0

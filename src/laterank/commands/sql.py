@@ -3,11 +3,12 @@
 import difflib
 import re
 import shlex
+import signal
 import sys
 import textwrap
-from collections.abc import Iterable
-from contextlib import closing
-from typing import Annotated
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
@@ -23,11 +24,17 @@ from laterank.sinks.statements import (
     split_statements,
 )
 
-_TABLE = "PrettyCompact"
+if TYPE_CHECKING:
+    from laterank.sinks.store import Store
+
+_TABLE_ROWS = 10000
 _TABLE_SETTINGS = {
     "output_format_pretty_color": "0",
     "output_format_pretty_fallback_to_vertical": "0",
-    "output_format_pretty_max_rows": "10000",
+    "output_format_pretty_max_rows": str(_TABLE_ROWS),
+    # Nothing is read for rows that would not be shown.
+    "max_result_rows": str(_TABLE_ROWS + 1),
+    "result_overflow_mode": "break",
     "output_format_pretty_row_numbers": "0",
     "output_format_pretty_single_large_number_tip_threshold": "0",
 }
@@ -96,6 +103,27 @@ def _show(chunks: Iterable[bytes]) -> None:
     terminal = sys.stdout.isatty()
     for chunk in chunks:
         sys.stdout.buffer.write(_CONTROL.sub(b"?", chunk) if terminal else chunk)
+    sys.stdout.flush()
+
+
+def _show_table(store: "Store", statement: str, parameters: dict[str, str]) -> None:
+    table = b"".join(store.output(statement, "PrettyCompact", parameters, _TABLE_SETTINGS, streaming=False))
+    # The engine's own note would give the rows that it has read for the total.
+    table, cut = re.subn(rb"\nShowed \d+ out of \d+ rows.\n$", b"\n", table)
+    _show([table])
+    if cut or not table:
+        note = f"These are the first {_TABLE_ROWS} rows; --format CSV gives all." if cut else "No rows."
+        print(note, file=sys.stderr)
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Python would notice Ctrl-C only after the engine has finished, and the store survives a kill."""
+    previous = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def run(options: SqlOptions) -> int:
@@ -112,19 +140,22 @@ def run(options: SqlOptions) -> int:
         return 0
     text, parameters = _resolve(options.query, options.param)
     statements = (options.write and split_statements(text)) or [single_read(text)]
+    if any(re.match(r"(SET|USE)\b", statement, re.IGNORECASE) for statement in statements):
+        raise BadInput("each statement runs by itself, so SET and USE do nothing. Add a SETTINGS clause.")
 
     from laterank.sinks.store import open_store
 
-    with open_store(options) as store:
+    with _interruptible(), open_store(options) as store:
         for statement in statements:
             if not is_read_only(statement):
                 _show([store.execute(statement, parameters)])
                 continue
             statement, own_format = split_format(statement)
-            output_format = own_format or options.format or _TABLE
-            settings = _TABLE_SETTINGS if output_format.lower().startswith("pretty") else {}
-            with closing(store.output(statement, output_format, parameters, settings)) as chunks:
-                _show(chunks)
+            if output_format := own_format or options.format:
+                with closing(store.output(statement, output_format, parameters)) as chunks:
+                    _show(chunks)
+            else:
+                _show_table(store, statement, parameters)
     return 0
 
 
