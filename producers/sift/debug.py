@@ -4,24 +4,20 @@ import re
 from typing import Any, NamedTuple
 
 from laterank.producers.sift import grammar
-from laterank.producers.sift.grammar import CALL, CALL_END, CONTAINER_TIME, HOST, STAMP, unnamed
+from laterank.producers.sift.calls import Caller
+from laterank.producers.sift.grammar import CALL, CALL_END, HOST, STAMP, unnamed
 from laterank.producers.sift.hosts import Hosts, best_of
 from laterank.producers.sift.limits import MAX_PID, MAX_WARNING_BYTES
 from laterank.producers.sift.output import Collector, Place
 
-_REGULAR = re.compile(
-    rb"(?m)^%s(?:%s)?+([\w-]++:\d++):\d++ \[\d++\] NCCL INFO %s\n"
-    % (unnamed(grammar.FIXED_PREFIXES), unnamed(STAMP), unnamed(CALL + CALL_END))
-)
 # A warning names its source, which for plugins is a C++ signature. Patched builds put `func, line` there.
 _PREFIX = re.compile(
     rb":(?P<pid>\d{1,10}+):(?P<tid>\d{1,10}+) (?:NCCL CALL |\[(?P<device>-?\d{1,9}+)\] "
-    rb"(?:\w++, \d++ |[\w./+-]++:\d++ |\d++\.\d++ \w++:\d++ |[^\[\]]{1,200}?:\d++ (?:\([^\[\]]{1,99}\) )?(?=NCCL W))?"
+    rb"(?:|\w++, \d++ |[\w./+-]++:\d++ |\d++\.\d++ \w++:\d++ "
+    rb"|[^\[\]]{1,200}?:\d++ (?:\([^\[\]]{1,99}\) )?(?=NCCL W))"
     rb"NCCL (?P<level>INFO|WARN|TRACE) )"
 )
-_LAUNCHERS = re.compile(
-    rb"(?:(%s) )?+(?:\[[\w-]++\]: ?| *+\d++: |\([^()]*pid=\d++[^()]*+\) )*+" % CONTAINER_TIME
-)
+_LAUNCHERS = re.compile(grammar.LAUNCHERS)
 _STAMPED = re.compile(rb"(?<!\d)(%s)(%s)\Z" % (unnamed(STAMP), HOST))
 _WORD = re.compile(HOST)
 _MAX_LEAD_BYTES = 320
@@ -34,6 +30,7 @@ _CLOSED = re.compile(b"|".join(map(unnamed, grammar.CLOSED.values())))
 _OPEN = re.compile(b"|".join(map(unnamed, grammar.OPEN.values())))
 _VERSION = re.compile(unnamed(grammar.CLOSED["version"]))
 _WATCHDOG = re.compile(unnamed(grammar.WATCHDOG_START + b"(?:%s)" % b"|".join(grammar.WATCHDOG)))
+_WARNING_END = re.compile(b"|".join(grammar.WARNING_ENDS))
 _OF_USE = re.compile(
     rb"\w++: opCount |(?:ncclComm\w++ )?comm 0x\w++ rank \d++ n[rR]anks|Channel \d[\d/]*+ :|Trees \["
 )
@@ -51,6 +48,7 @@ _MERGED = "Ray merged similar lines of other processes into this one; set RAY_DE
 class _Message(NamedTuple):
     """What stands before and after the host's name. `rest` is empty for a message that is of no use."""
 
+    container_time: bytes
     stamp: bytes
     word: bytes
     rest: bytes
@@ -62,32 +60,31 @@ class DebugSifter:
         self._own_host = own_host
         self._hosts = Hosts(state.get("hosts", {}))
         self._held: dict[bytes, list[_Message]] = {
-            pid.encode(): [
-                _Message(a.encode(), b.encode(), c.encode(), Place(*at)) for a, b, c, at in messages
-            ]
+            pid.encode(): [_Message._make([*map(str.encode, texts), Place(*at)]) for *texts, at in messages]
             for pid, messages in state.get("held", {}).items()
         }
 
     def state(self) -> dict[str, Any]:
         held = {
             pid.decode(): [
-                [*(text.decode() for text in message[:3]), list(message.place)] for message in messages
+                [*(text.decode() for text in message[:4]), list(message.place)] for message in messages
             ]
             for pid, messages in self._held.items()
         }
         return {"hosts": self._hosts.state(), "held": held}
 
-    def take_regular(self, block: bytes, place: Place, lines: int, out: Collector) -> bool:
+    def take_calls(self, text: bytes, callers: set[Caller], place: Place, lines: int, out: Collector) -> bool:
         """Takes whole lines at once if all of them are intact calls of known processes."""
-        found = _REGULAR.findall(block)
-        processes = set(found)
-        if len(found) != lines or not processes <= self._hosts.certain:
-            return False
-        writers = {(host.decode(), int(pid)) for host, _, pid in (name.partition(b":") for name in processes)}
+        writers = set()
+        for label, process in callers:
+            host, _, pid = process.partition(b":")
+            if process not in self._hosts.certain or (label and not label.isdigit()):
+                return False
+            writers.add((host.decode(), int(pid)))
         own = {writer for writer in writers if self._own_host in (None, writer[0])}
         if own == writers:
             out.sifted.writers |= own
-            out.keep("debug", block, place, lines)
+            out.keep("debug", text, place, lines)
         return own == writers or not own
 
     def take_line(self, text: bytes, container_time: bytes, place: Place, out: Collector) -> None:
@@ -97,7 +94,7 @@ class DebugSifter:
         if time := container_time or launchers[1] or b"":
             time += b" "
         ends = [*(prefix.start() for prefix in prefixes), len(text)]
-        index = self._take_bare(text[: ends[0]], time, place, out)
+        index = self._take_bare(text, ends[0], time, place, out)
         start = launchers.end()
         for prefix, end in zip(prefixes, ends[1:], strict=True):
             lead = text[max(start, prefix.start() - _MAX_LEAD_BYTES) : prefix.start()]
@@ -109,7 +106,7 @@ class DebugSifter:
             if rest is None or not word or int(prefix["pid"]) > MAX_PID:
                 self.refuse(here, _TORN, out)
             if word and int(prefix["pid"]) <= MAX_PID:
-                message = _Message(stamp or time, word, rest or b"", here)
+                message = _Message(time, stamp, word, rest or b"", here)
                 self._attribute(message, prefix["pid"], starts_line, prefix["level"] == b"WARN", out)
         if prefixes and _REPEATED.search(text):
             self.refuse(place.later(index), _MERGED, out)
@@ -126,14 +123,15 @@ class DebugSifter:
         """Text that names no host is left to the nodes that the rest of the file names."""
         return self._own_host is not None and self._hosts.names_only_others(self._own_host)
 
-    def _take_bare(self, text: bytes, time: bytes, place: Place, out: Collector) -> int:
-        """Takes what has no NCCL prefix. Returns how many messages that were."""
-        found = [match[0] for match in _WATCHDOG.finditer(text)] if b"Rank " in text else []
+    def _take_bare(self, line: bytes, end: int, time: bytes, place: Place, out: Collector) -> int:
+        """Takes what needs no NCCL prefix; the first of those is at `end`. Returns the count of messages."""
+        found = [match[0] for match in _WATCHDOG.finditer(line)] if b"Rank " in line else []
+        text = line[:end]
         found += _VERSION.findall(text)
         if not self._is_foreign():
             for index, message in enumerate(found):
                 out.keep("debug", time + message + b"\n", place.later(index))
-        if _REMAINS.search(text) or (not found and b"Watchdog caught collective" in text):
+        if _REMAINS.search(text) or (not found and b"Watchdog caught collective" in line):
             self.refuse(place.later(len(found)), _TORN, out)
             return len(found) + 1
         return len(found)
@@ -165,7 +163,9 @@ class DebugSifter:
         if self._own_host in (None, host.decode()):
             out.sifted.writers.add((host.decode(), int(pid)))
             if message.rest:
-                out.keep("debug", message.stamp + host + message.rest, message.place)
+                # With other text after it, a timestamp is that text's and not NCCL's.
+                stamp = message.stamp if message.stamp and message.word == name else message.container_time
+                out.keep("debug", stamp + host + message.rest, message.place)
 
 
 def _split_lead(lead: bytes) -> tuple[bytes, bytes, bool]:
@@ -188,8 +188,10 @@ def _useful_part(prefix: re.Match[bytes], body: bytes, *, ends_line: bool) -> by
         body = body[: repeated.start()]
     if level == b"WARN":
         # The last word of an interrupted warning is the next message's host.
-        free_text = body if ends_line else body.rpartition(b" ")[0]
-        message: bytes | None = free_text[:MAX_WARNING_BYTES].decode(errors="replace").strip().encode()
+        text = (body if ends_line else body.rpartition(b" ")[0])[:MAX_WARNING_BYTES]
+        if end := _WARNING_END.search(text):
+            text = text[: end.end()]
+        message: bytes | None = text.decode(errors="replace").strip().encode()
     elif level == b"INFO":
         message = _known_message(body.rstrip(), ends_line=ends_line)
     else:

@@ -5,8 +5,9 @@ import re
 CONTAINER_TIME = rb"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,9})?(?:Z|[+-]\d\d:\d\d)"
 # NCCL_DEBUG_TIMESTAMP_FORMAT is free; these are its usual values. NCCL puts nothing between it and the host.
 STAMP = (
-    rb"\[?+(?P<seconds>\d{4}[-/]\d\d[-/]\d\d[ T_]\d\d:\d\d:\d\d|\d{10}(?!\d))(?:[.,](?P<fraction>\d{1,9}+))?+"
-    rb"(?: ?(?P<zone>Z|UTC|GMT|[+-]\d\d:?\d\d)| [A-Z]{3,5}(?=\]))?+\]?+:?+[ _]?+"
+    rb"\[?+(?P<seconds>\d{4}[-/]\d\d[-/]\d\d[ T_]\d\d:\d\d:\d\d|\d{10}(?=[.,\] _]))"
+    rb"(?:[.,](?P<fraction>\d{1,9}+))?+"
+    rb"(?: ?(?P<zone>(?<! )Z|(?:UTC|GMT)(?!\w)|[+-]\d\d:?\d\d)| [A-Z]{3,5}(?=\]))?+(?:\]:?+)?+[ _]?+"
 )
 HOST = rb"[\w.-]{1,255}+"
 POINTER = rb"(?:0x[0-9a-f]{1,16}+|\(nil\))"
@@ -16,10 +17,15 @@ def unnamed(pattern: bytes) -> bytes:
     return re.sub(rb"\(\?P<\w+>", b"(?:", pattern)
 
 
+# torchrun, srun and Ray, after the time that `kubectl logs --timestamps` adds.
+LAUNCHERS = (
+    rb"(?:(?P<container>%s) )?+" % CONTAINER_TIME
+    + rb"(?:\[[\w-]++\]: ?| *+\d{1,6}+: |\([^()]{0,200}pid=\d++[^()]*+\) )*+"
+)
 # Launchers' prefixes that hold no free text, and so may stay on a line.
 FIXED_PREFIXES = (
     rb"(?:(?P<container>%s) std(?:out|err) F )?+" % CONTAINER_TIME
-    + rb"(?:\[(?:default|rank)\d++\]:|\[(?:\d++,)?\d++\]<stdout>:| *+\d{1,6}+: )*+"
+    + rb"(?:\[(?:\d++,)?\d++\]<stdout>:| *+(?P<label>\d{1,6}+): )?+(?:\[(?:default|rank)\d++\]:)?+"
 )
 
 CALL = (
@@ -46,7 +52,9 @@ CLOSED = {
         + rb" ?- (?P<step>Init|Destroy|Abort) (?P<phase>START|COMPLETE)"
     ),
     "layout": _COMM + rb" nNodes",
-    "profiler": rb"PROFILER/Plugin: init commName: .{0,255}? ?commHash: (?P<hash>\d{1,20}+) nranks: \d++ rank:",
+    "profiler": (
+        rb"PROFILER/Plugin: init commName: .{0,255}? ?commHash: (?P<hash>\d{1,20}+) nranks: \d++ rank:"
+    ),
     "no_ib": rb"NET/IB ?: No device found\.|Failed to open libibverbs\.so(?:\[\.1\])?",
     "gdr_disabled": rb"(?:NET/(?P<net>\w{1,32}+) ?: )?GPU Direct RDMA Disabled for (?:HCA|GPU)",
     "rings_connected": rb"Connected all rings, use ring PXN \d GDR (?P<gdr>\d)",
@@ -74,17 +82,26 @@ OPEN = {
     ),
     "network": rb"Using network (?P<net>IB|IBext(?:_v\d++)?|Socket|(?:AWS )?Libfabric|OFI|UCX|gIB|FasTrak)",
     "devices": (
-        rb"NET/IB ?: Using(?P<devices>(?: \[\d++\][\w+-]{1,64}+:\d++(?::-?\d++:-?\d++)?/(?:IB|RoCE)(?:/SHARP)?)++)"
+        rb"NET/IB ?: Using(?P<devices>(?: \[\d++\][\w+-]{1,64}+:\d++(?::-?\d++:-?\d++)?"
+        rb"/(?:IB|RoCE)(?:/SHARP)?)++)"
         rb" *+(?:\[RO\])?; OOB [\w.-]{1,32}+:[\w.:%]{1,64}+<\d++>"
     ),
 }
+
+# A warning is free text. These common ones have a known end, after which the line can be cut.
+WARNING_ENDS = (
+    rb"vendor[ _]err[ =]\d++(?: \(\w++\))?(?: localGid [\da-f:.]++ remoteGids? ?[\da-f:.]++)?"
+    rb"(?:.*? hca (?:[a-z]++\d*+_\d++|[\w.-]++))?",
+    rb"Connection closed by remote peer [\w.:%-]++<\d++>",
+    rb"Cuda failure (?:\d++ )?'[^']*+'",
+)
 
 # PyTorch's watchdog. Its lines name no host; the prefix holds the rank in the whole job.
 WATCHDOG_START = (
     rb"(?:\[rank(?P<global_rank>%s)\]:)?" % _N
     + rb"(?:\[[EWI](?:(?P<time>\d{3,4} \d\d:\d\d:\d\d\.\d{1,9}+))? ProcessGroupNCCL\.cpp:\d++\] )?"
-    + rb"\[(?:PG (?:ID )?(?P<group>%s)(?: PG GUID \w{1,64}+)? ?(?:\((?P<group_name>[\w .-]{0,128}+)\))? ?)?"
-    % _N
+    + rb"\[(?:PG (?:ID )?(?P<group>%s)(?: PG GUID \w{1,64}+)?" % _N
+    + rb" ?(?:\((?P<group_name>[\w .-]{0,128}+)\))? ?)?"
     + rb"Rank (?P<group_rank>%s)\] ++" % _N
 )
 _COUNTER = rb"-?\d{1,20}+"
@@ -94,6 +111,6 @@ WATCHDOG = (
     rb" ran for (?P<ran_ms>\d{1,20}+) milliseconds before timing out\.?",
     rb"(?:failure detected by watchdog at work sequence id|Timeout at NCCL work"
     rb"|Exception \(either an error or timeout\) detected by watchdog at work): (?P<seq>%s)(?: PG status:|,)"
-    rb" last enqueued (?:NCCL )?work: (?P<last_enqueued>%s), last completed (?:NCCL )?work: (?P<last_completed>%s)"
-    % ((_COUNTER,) * 3),
+    rb" last enqueued (?:NCCL )?work: (?P<last_enqueued>%s),"
+    rb" last completed (?:NCCL )?work: (?P<last_completed>%s)" % ((_COUNTER,) * 3),
 )

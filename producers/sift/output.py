@@ -13,7 +13,7 @@ class Place(NamedTuple):
     line: int
 
     def later(self, index: int) -> "Place":
-        """The place of a further message on the same line. Rows are keyed by offset, so each needs its own."""
+        """The place of a further message on the same line. It needs its own: offsets are the keys of rows."""
         return Place(self.offset + index, self.line)
 
 
@@ -39,27 +39,35 @@ class Sifted:
 
 class _Draft:
     def __init__(self) -> None:
-        self.parts: list[bytes | memoryview] = []
+        # A slice stands for that part of the input, which spares copying regular data.
+        self.parts: list[bytes | slice] = []
         self.runs: list[tuple[int, int, int]] = []
         self.size_bytes = 0
         self.next_place = (-1, -1)
 
 
 class Collector:
-    """Gathers one call's output into at most one piece of each kind."""
+    """Gathers what one call keeps of its input into at most one piece of each kind."""
 
-    def __init__(self) -> None:
+    def __init__(self, data: bytes = b"", offset: int = 0) -> None:
         self.sifted = Sifted()
+        self._data, self._offset = data, offset
         self._drafts: dict[Kind, _Draft] = {"debug": _Draft(), "inspector": _Draft()}
 
-    def keep(self, kind: Kind, text: bytes | memoryview, place: Place, lines: int = 1) -> None:
+    def keep(self, kind: Kind, text: bytes, place: Place, lines: int = 1) -> None:
         draft = self._drafts[kind]
         offset, line = place
         if place != draft.next_place:
             draft.runs.append((draft.size_bytes, offset, line))
-        draft.parts.append(text)
         draft.size_bytes += len(text)
         draft.next_place = (offset + len(text), line + lines)
+        start = offset - self._offset
+        if lines == 1 or not self._data.startswith(text, start):
+            draft.parts.append(text)
+        elif draft.parts and isinstance(last := draft.parts[-1], slice) and last.stop == start:
+            draft.parts[-1] = slice(last.start, start + len(text))
+        else:
+            draft.parts.append(slice(start, start + len(text)))
 
     def refuse(self, place: Place, reason: str) -> None:
         self.sifted.refusals.append((place.offset, reason))
@@ -69,9 +77,7 @@ class Collector:
 
     def close(self, lines: int) -> Sifted:
         self.sifted.lines = lines
-        self.sifted.pieces = [
-            Piece(kind, b"".join(draft.parts), draft.runs)
-            for kind, draft in self._drafts.items()
-            if draft.parts
-        ]
+        for kind, draft in self._drafts.items():
+            if parts := [self._data[part] if isinstance(part, slice) else part for part in draft.parts]:
+                self.sifted.pieces.append(Piece(kind, b"".join(parts), draft.runs))
         return self.sifted

@@ -8,9 +8,11 @@ from typing import Any
 import xxhash
 
 from laterank.producers.sift import limits
+from laterank.producers.sift.grammar import LAUNCHERS, unnamed
 from laterank.producers.sift.output import Collector, Place
 
 _OPENING = b'{"header":{"id":"0x'
+_VERBOSE_END = b"}]}}}\n"
 _WRITER = re.compile(rb',"hostname":"([^".\\]*+)[^"\\]*+","pid":(\d{1,10})\},"')
 _TS = re.compile(rb'"dump_timestamp_us":(\d{15,16})[,}]')
 # The communicator, the op and the sequence number.
@@ -25,7 +27,8 @@ _TELLTALE = re.compile(
     rb"|(?:coll|p2p)_(?:perf|sn|msg_size_bytes|exec_time_us|timing_source|algobw_gbs|busbw_gbs|records)"
     rb'|kernel_(?:start|stop|record)_(?:ts|sn))"|header":\s*+\{\s*+"id":\s*+"0x)'
 )
-_LAUNCHERS = re.compile(rb"^(?:\[[\w-]++\]: ?| *+[\w.-]++: |\([^()]*pid=\d++[^()]*+\) )++")
+# The word in the middle is pdsh's host.
+_LAUNCHERS = re.compile(rb"\A%s(?:[\w.-]++: )?+%s" % (LAUNCHERS, unnamed(LAUNCHERS)))
 _JSON_LINE = re.compile(rb'["{}\]\d]|\[\s*+$')
 _DECODER = json.JSONDecoder()
 # Each failed try may read the whole line.
@@ -39,25 +42,28 @@ def has_telltale(text: bytes) -> bool:
     return bool(_TELLTALE.search(text))
 
 
-def _regular_writer(block: bytes, lines: int) -> tuple[str, int] | None:
+def _regular_writer(block: bytes, lines: list[bytes]) -> tuple[str, int] | None:
     """The writer, if each line has the outline of one record of its own. The decoder checks the rest.
 
-    Counting is several times faster than a regular expression, which would cost more than all else in the agent.
+    A regular expression for each line would cost more than all else that the agent does.
     """
-    writer = _WRITER.search(block, 0, block.find(b"\n"))
-    if (
-        not (writer and block.startswith(_OPENING) and block.endswith(b"}}\n") and block.isascii())
-        or block.count(b"}}\n" + _OPENING) != lines - 1
-        or block.count(writer[0]) != lines
-    ):
+    writer = _WRITER.search(lines[0]) if block.startswith(_OPENING) else None
+    if not (writer and block.isascii() and block.count(writer[0]) == len(lines)):
         return None
     # JSON that is glued to a record brings more braces, and another ending.
-    plain = not block.endswith(b"]}}}\n") and len(block) - len(block.replace(b"{", b"")) == 4 * lines
-    if plain or block.count(_OPENING) == lines == block.count(b"}]}}}\n") + block.count(_STATS_KEY) * (
-        lines > 1
-    ):
-        return writer[1].decode(), int(writer[2])
-    return None
+    # `replace` finds a byte with memchr, several times faster than `count`.
+    plain = not block.endswith(_VERBOSE_END) and len(block) - len(block.replace(b"{", b"")) == 4 * len(lines)
+    if plain:
+        regular = block.endswith(b"}}\n") and block.count(b"}}\n" + _OPENING) == len(lines) - 1
+    else:
+        regular = block.count(_OPENING) == len(lines) and all(
+            line.startswith(_OPENING) and (line.endswith(_VERBOSE_END) or _is_plain(line)) for line in lines
+        )
+    return (writer[1].decode(), int(writer[2])) if regular else None
+
+
+def _is_plain(line: bytes) -> bool:
+    return line.endswith(b"}}\n") and line.count(b"{") == 4
 
 
 class RecordSifter:
@@ -81,18 +87,18 @@ class RecordSifter:
     def idle(self) -> bool:
         return not self._indented
 
-    def take_regular(self, block: bytes, place: Place, lines: int, out: Collector) -> bool:
+    def take_regular(self, block: bytes, lines: list[bytes], place: Place, out: Collector) -> bool:
         """Takes whole lines at once if all of them are as one process's plugin writes them."""
         writer = _regular_writer(block, lines)
         if writer:
-            self._ship(block, writer, place, lines, out)
+            self._ship(block, writer, place, len(lines), out)
         return writer is not None
 
     def take_line(self, text: bytes, place: Place, out: Collector) -> int:
         """Returns how many records and refusals were placed on this line."""
         if self.idle and b"{" not in text and b'"' not in text:
             return 0
-        body = _LAUNCHERS.sub(b"", text).strip()
+        body = _LAUNCHERS.sub(b"", text, count=1).strip()
         if self._indented and self._continue(body, out):
             return 0
         if body in (b"{", b"[{") or (body.endswith(b"{") and _START.match(body) and not has_telltale(body)):
@@ -101,7 +107,8 @@ class RecordSifter:
             return 0
         if not has_telltale(text):
             return 0
-        return 1 if self.take_regular(body + b"\n", place, 1, out) else self._take_json(text, place, out)
+        line = body + b"\n"
+        return 1 if self.take_regular(line, [line], place, out) else self._take_json(text, place, out)
 
     def finish(self, out: Collector) -> None:
         text = bytes(self._indented)
@@ -114,7 +121,9 @@ class RecordSifter:
         if not body:
             return True
         opens_another = body.startswith(b"{") and not self._indented.endswith((b"[", b"},", b":"))
-        if opens_another or body.startswith(b'{"header"') or b" NCCL " in body or not _JSON_LINE.match(body):
+        foreign = self._indented == b"{" and not _START.match(b"{" + body)
+        other_text = body.startswith(b'{"header"') or b" NCCL " in body or not _JSON_LINE.match(body)
+        if opens_another or foreign or other_text:
             self.finish(out)
             return False
         self._indented += body

@@ -4,10 +4,11 @@ GPU nodes import this package, so it stays free of numpy and pyarrow. The rows t
 do not depend on where the input is cut into calls, or on a restart from `state()` between two of them.
 """
 
-import re
 from io import BytesIO
+from itertools import groupby
 from typing import Any
 
+from laterank.producers.sift.calls import Caller, callers
 from laterank.producers.sift.debug import DebugSifter
 from laterank.producers.sift.limits import MAX_JOINED_BYTES
 from laterank.producers.sift.output import Collector, Piece, Place, Sifted
@@ -16,9 +17,11 @@ from laterank.producers.sift.wrappers import Unwrapped, Unwrapper
 
 __all__ = ["Piece", "Sifted", "Sifter"]
 
-# One odd line sends its whole block down the slow path, and a block should stay in the CPU's cache.
+# A block is checked in several passes, so it should stay in the CPU's cache.
 _BLOCK_BYTES = 64 * 1024
-_MAY_BE_DEBUG = re.compile(rb"CCL|nranks=|opCount|watchdog|enqueued")
+_DEBUG_SIGNS = (b"CCL", b"opCount", b"[nranks=", b"atchdog")
+# A block with none of these is the application's alone. The later ones mark JSON, fragments and noise.
+_SIGNS = (*_DEBUG_SIGNS, b"{", b'"', b" P", b"\x1b", b"]<std")
 _OVERLONG = f"the container's fragments join to a line of more than {MAX_JOINED_BYTES} bytes"
 
 
@@ -44,17 +47,14 @@ class Sifter:
 
     def feed(self, data: bytes, offset: int, line: int) -> Sifted:
         """Takes whole lines; only the last line of a file may lack its line feed."""
-        out = Collector()
+        out = Collector(data, offset)
         start = lines = 0
         while start < len(data):
             end = data.find(b"\n", start + _BLOCK_BYTES) + 1 or len(data)
             block = data[start:end]
-            # Several times faster than `count`, which does not use memchr.
-            count = len(block) - len(block.replace(b"\n", b""))
-            place = Place(offset + start, line + lines)
-            if not self._take_regular(block, place, count, out):
-                self._take_each(block, place, out)
-            start, lines = end, lines + count
+            texts = BytesIO(block).readlines()
+            self._take_block(block, texts, Place(offset + start, line + lines), out)
+            start, lines = end, lines + len(texts) - (not block.endswith(b"\n"))
         return out.close(lines)
 
     def finish(self) -> Sifted:
@@ -66,22 +66,37 @@ class Sifter:
         self._debug.finish(out)
         return out.close(0)
 
-    def _take_regular(self, block: bytes, place: Place, lines: int, out: Collector) -> bool:
-        if not (block.endswith(b"\n") and self._records.idle and self._unwrapper.idle):
-            return False
-        if block.startswith(b'{"header"'):
-            return self._records.take_regular(block, place, lines, out)
-        return b"[nranks=" in block[:512] and self._debug.take_regular(block, place, lines, out)
+    @property
+    def _idle(self) -> bool:
+        return self._records.idle and self._unwrapper.idle
 
-    def _take_each(self, block: bytes, place: Place, out: Collector) -> None:
-        offset, number = place
-        for text in BytesIO(block):
-            place = Place(offset, number)
-            if not self._take_regular(text, place, 1, out) and (
-                line := self._unwrapper.unwrap(text.rstrip(b"\r\n"), place)
-            ):
+    def _take_block(self, block: bytes, texts: list[bytes], place: Place, out: Collector) -> None:
+        if self._idle and self._records.take_regular(block, texts, place, out):
+            return
+        if b"[nranks=" not in block:
+            if not self._idle or any(sign in block for sign in _SIGNS):
+                self._take_each(texts, (b"", b""), place, out)
+            return
+        found = callers(block, texts)
+        if self._idle and self._debug.take_calls(block, set(found), place, len(texts), out):
+            return
+        first = 0
+        for caller, alike in groupby(found):
+            last = first + len(list(alike))
+            place, first = self._take_each(texts[first:last], caller, place, out), last
+
+    def _take_each(self, texts: list[bytes], caller: Caller, place: Place, out: Collector) -> Place:
+        """Takes lines of one caller, or of none. Returns the place after them."""
+        for index, text in enumerate(texts):
+            if self._idle and caller[1]:
+                rest, count = b"".join(texts[index:]), len(texts) - index
+                if self._debug.take_calls(rest, {caller}, place, count, out):
+                    return Place(place.offset + len(rest), place.line + count)
+            regular = self._idle and self._records.take_regular(text, [text], place, out)
+            if not regular and (line := self._unwrapper.unwrap(text.rstrip(b"\r\n"), place)):
                 self._take(line, out)
-            offset, number = offset + len(text), number + 1
+            place = Place(place.offset + len(text), place.line + 1)
+        return place
 
     def _take(self, line: Unwrapped, out: Collector) -> None:
         if line.overlong:
@@ -89,5 +104,5 @@ class Sifter:
                 out.refuse(line.place, _OVERLONG)
             return
         taken = self._records.take_line(line.text, line.place, out)
-        if _MAY_BE_DEBUG.search(line.text):
+        if any(map(line.text.__contains__, _DEBUG_SIGNS)):
             self._debug.take_line(line.text, line.time, line.place.later(taken), out)

@@ -9,9 +9,6 @@ import pyarrow as pa
 Array = npt.NDArray[Any]
 _T = TypeVar("_T")
 
-# Numbers are read through a window that ends where they end, so text needs this margin on both sides.
-MARGIN = bytes(32)
-
 _ZERO = ord("0")
 # For each count of digits, the mask that keeps the last so many bytes of a window.
 _KEEP = np.tri(17, 16, -1, dtype=np.uint8)[:, ::-1] * np.uint8(255)
@@ -25,13 +22,6 @@ _EVERY_BYTE = 0x0101010101010101
 def windows(text: Array, dtype: str) -> Array:
     """A view in which item i starts at byte i, so that one index fetches several bytes."""
     return np.ndarray((len(text) - np.dtype(dtype).itemsize + 1,), dtype, text, strides=(1,))
-
-
-def shape_of(text: Array) -> Array:
-    """The text with every digit made 0: equal for lines that differ only in their numbers' values."""
-    shape = text - np.uint8(_ZERO)
-    shape *= (shape < 10).view(np.uint8)
-    return np.subtract(text, shape, out=shape)
 
 
 def distinct(text: Array, starts: Array, ends: Array) -> tuple[Array, list[bytes]]:
@@ -53,16 +43,15 @@ def first_of_each(codes: Array, count: int) -> Array:
 
 
 def has_at(text: Array, starts: Array, literal: bytes) -> Array:
-    """Whether a literal of 8 to 16 bytes stands at each position."""
-    words = windows(text, "<u8")
-    found: Array = words[starts] == int.from_bytes(literal[:8], "little")
-    if len(literal) > 8:
-        found &= words[starts + (len(literal) - 8)] == int.from_bytes(literal[-8:], "little")
-    return found
+    """Whether the literal stands at each position."""
+    head, rest = literal[:8], literal[8:]
+    mask = np.uint64(256 ** len(head) - 1)
+    found: Array = windows(text, "<u8")[starts] & mask == int.from_bytes(head, "little")
+    return found & has_at(text, starts + 8, rest) if rest else found
 
 
 def decimals(text: Array, ends: Array, sizes: Array) -> Array:
-    """The values of numbers that are known to be up to 19 digits, or 0 for none. Longer ones wrap at 2**64."""
+    """The values of what is known to be digits: 0 for none, and modulo 2**64."""
     word = windows(text, "<u8")[ends - 8]
     word &= _KEEP_8.take(sizes, mode="clip")
     # Neighbouring digits merge into pairs, fours and eights, within one word.

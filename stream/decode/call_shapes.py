@@ -9,16 +9,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from laterank.stream.decode import buffers, lines
-from laterank.stream.decode.buffers import MARGIN, Array
+from laterank.stream.decode.block import Block
+from laterank.stream.decode.buffers import Array
 from laterank.stream.decode.cache import Cache
 from laterank.stream.decode.lines import MAX_COUNT, WRITER, Site
 from laterank.stream.decode.records import ABSENT, BadLine
-from laterank.stream.decode.text import Block, Text
+from laterank.stream.decode.text import Text
 
 # The last four letters u of a call line are in these keys, which is how they are found.
 _KEYS = (b" opCount ", b" sendbuff ", b" recvbuff ", b" count ")
 _ANY_NUMBERS = b" opCount 0 sendbuff (nil) recvbuff (nil) count 0"
 _NIL = int.from_bytes(b"ff (nil)", "little")
+# What one unit of a fraction is worth, by its count of digits.
+_MICROS = 10 ** np.arange(6, -1, -1)
 _NO_SITE = Site("", 0, "", 0, 0, 0, 0, 0, 0)
 
 
@@ -36,10 +39,8 @@ class CallReader:
 
     def read(self, block: Block, source: Text) -> tuple[Calls | None, Array]:
         """The regular calls, and the position of every line."""
-        text = block.array
-        marks = np.flatnonzero((text == ord("u")) | (text == ord("\n")))
-        last_marks = np.flatnonzero(text[marks] == ord("\n"))
-        all_starts = np.concatenate(([len(MARGIN)], marks[last_marks[:-1]] + 1))
+        text = block.text
+        marks, last_marks, all_starts = block.scan(b"u")
         keys = [marks.take(last_marks - 4 + n, mode="clip") - key.index(b"u") for n, key in enumerate(_KEYS)]
         good = keys[0] > all_starts
         for key, at in zip(_KEYS, keys, strict=True):
@@ -56,7 +57,7 @@ class CallReader:
         count = buffers.decimals(text, values[3] + digits, digits).view(np.int64)
         good &= (digits > 0) & (digits < 16) & (count <= MAX_COUNT)
 
-        ts, writers = self._read_leads(text, starts, keys[0], source, block.base)
+        ts, writers = self._read_leads(block, starts, keys[0], source)
         head_of, heads = buffers.distinct(text, writers, keys[0])
         tail_of, tails = buffers.distinct(text, values[3] + digits, ends)
         site_of, pairs = buffers.distinct_numbers(head_of * len(tails) + tail_of)
@@ -70,35 +71,33 @@ class CallReader:
             columns = {name: column[good] for name, column in columns.items()}
         return Calls([site or _NO_SITE for site in sites], columns), all_starts + block.base
 
-    def _read_leads(
-        self, text: Array, starts: Array, ends: Array, source: Text, base: int
-    ) -> tuple[Array, Array]:
+    def _read_leads(self, block: Block, starts: Array, ends: Array, source: Text) -> tuple[Array, Array]:
         """Each line's time, and where its host begins."""
-        lead_of, shapes = buffers.distinct(buffers.shape_of(text), starts, ends)
+        lead_of, shapes = buffers.distinct(block.shape, starts, ends)
         places = np.array(self._leads.look_up(shapes, lambda i: _lead_places(shapes[i]))).T
         ts = np.full(len(starts), ABSENT)
         stamped = np.flatnonzero(places[1].take(lead_of))
         if len(stamped):
-            first, last, fraction_end, digits = places[:4].take(lead_of[stamped], axis=1)
-            first, last, fraction_end = (at + starts[stamped] for at in (first, last, fraction_end))
-            kept = np.minimum(digits, 6)
-            micros = buffers.decimals(text, fraction_end - digits + kept, kept).view(np.int64) * 10 ** (
-                6 - kept
-            )
-            # Without their fractions, the stamps of a second are one text, which is parsed once.
-            blanked = text.copy()
-            for back in range(1, digits.max() + 1):
-                blanked[fraction_end[digits >= back] - back] = ord("0")
-            second_of, seconds = buffers.distinct(blanked, first, last)
-            zones, zone_of = source.zones_at(starts[stamped] + base)
-            pair_of, pairs = buffers.distinct_numbers(second_of * len(zones) + zone_of)
-            whole = [
-                lines.whole_seconds_us(seconds[pair // len(zones)], zones[pair % len(zones)])
-                for pair in pairs
-            ]
-            whole_us = np.array(whole)[pair_of]
-            ts[stamped] = np.where(whole_us == ABSENT, ABSENT, whole_us + micros)
+            stamps = places[:4].take(lead_of[stamped], axis=1)
+            stamps[:3] += starts[stamped]
+            ts[stamped] = _times_us(block, *stamps, source)
         return ts, starts + places[4].take(lead_of)
+
+
+def _times_us(
+    block: Block, starts: Array, ends: Array, fraction_ends: Array, digits: Array, source: Text
+) -> Array:
+    kept = np.minimum(digits, 6)
+    micros = buffers.decimals(block.text, fraction_ends - digits + kept, kept).view(np.int64) * _MICROS[kept]
+    # With their fractions blanked, the stamps of a second are one text, which is parsed once.
+    for count in np.flatnonzero(np.bincount(digits)[1:]) + 1:
+        buffers.windows(block.text, f"S{count}")[fraction_ends[digits == count] - count] = b"0" * count
+    second_of, seconds = buffers.distinct(block.text, starts, ends)
+    zones, zone_of = source.zones_at(starts + block.base)
+    pair_of, pairs = buffers.distinct_numbers(second_of * len(zones) + zone_of)
+    whole = [lines.whole_seconds_us(seconds[pair // len(zones)], zones[pair % len(zones)]) for pair in pairs]
+    whole_us = np.array(whole)[pair_of]
+    return np.where(whole_us == ABSENT, ABSENT, whole_us + micros)
 
 
 def _lead_places(shape: bytes) -> tuple[int, int, int, int, int]:

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from laterank.stream.decode import buffers, lines, messages
+from laterank.stream.decode.block import Block
 from laterank.stream.decode.buffers import Array
 from laterank.stream.decode.call_shapes import CallReader, Calls
 from laterank.stream.decode.columns import RareRows, names, table
@@ -39,8 +40,10 @@ class _Message:
     origin: dict[str, Any]
 
 
-def decode_debug(text: Text, reader: CallReader, processes: Processes, rare: RareRows) -> pa.Table | None:
-    read = [reader.read(block, text) for block in text.blocks()]
+def decode_debug(
+    text: Text, buffer: Block, reader: CallReader, processes: Processes, rare: RareRows
+) -> pa.Table | None:
+    read = [reader.read(block, text) for block in text.blocks(buffer)]
     parts = [calls for calls, _ in read if calls]
     starts = np.concatenate([starts for _, starts in read])
     left = np.ones(len(starts), bool)
@@ -74,7 +77,10 @@ def _read_carefully(text: Text, positions: Array, rare: RareRows) -> tuple[Calls
                 continue
             when = {"ts": None if ts == ABSENT else ts}
             if not writer:
-                messages.read_bare(line[start:], text.origin(chunk, offset, None) | when, rare)
+                # What looks like a launcher's prefix here is PyTorch's, with the rank in the job.
+                messages.read_bare(
+                    line[stamp.end() if stamp else 0 :], text.origin(chunk, offset, None) | when, rare
+                )
                 continue
             host, pid = lines.writer_of(writer)
             origin = text.origin(chunk, offset, host) | when | {"pid": pid}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from laterank.frames import Chunk, Frame, Kind
+from laterank.stream.decode.block import Block
 from laterank.stream.decode.call_shapes import CallReader
 from laterank.stream.decode.columns import RareRows
 from laterank.stream.decode.debug import decode_debug
@@ -22,6 +23,7 @@ class Decoder:
     """
 
     def __init__(self) -> None:
+        self._block = Block()
         self._shapes = ShapeReader()
         self._calls = CallReader()
         self._processes = Processes()
@@ -45,9 +47,13 @@ class Decoder:
                 rare.reject(where | {"read_at": header.read_at_us}, refusal.reason, None)
         found = {}
         if sources["inspector"]:
-            found["collectives"] = decode_inspector(Text(sources["inspector"]), self._shapes, rare)
+            found["collectives"] = decode_inspector(
+                Text(sources["inspector"]), self._block, self._shapes, rare
+            )
         if sources["debug"]:
-            found["calls"] = decode_debug(Text(sources["debug"]), self._calls, self._processes, rare)
+            found["calls"] = decode_debug(
+                Text(sources["debug"]), self._block, self._calls, self._processes, rare
+            )
         return {name: table for name, table in found.items() if table is not None} | rare.tables()
 
     def gpu_of(self, job: str, host: str, pid: int, comm: str, rank: int) -> str | None:

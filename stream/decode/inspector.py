@@ -7,9 +7,10 @@ import pyarrow as pa
 import xxhash
 
 from laterank.stream.decode import buffers
+from laterank.stream.decode.block import Block
 from laterank.stream.decode.buffers import Array
 from laterank.stream.decode.columns import RareRows, names, table
-from laterank.stream.decode.records import ABSENT, BadLine, Notice, read_record
+from laterank.stream.decode.records import ABSENT, BadLine, Stats, read_record
 from laterank.stream.decode.shapes import Member, Operations, ShapeReader, Wording
 from laterank.stream.decode.text import Text
 from laterank.tables import SCHEMAS
@@ -37,9 +38,9 @@ _COLUMNS = (
 )
 
 
-def decode_inspector(text: Text, reader: ShapeReader, rare: RareRows) -> pa.Table | None:
+def decode_inspector(text: Text, buffer: Block, reader: ShapeReader, rare: RareRows) -> pa.Table | None:
     parts, left = [], []
-    for block in text.blocks():
+    for block in text.blocks(buffer):
         regular, others = reader.read(block)
         left.append(others)
         if regular:
@@ -59,9 +60,10 @@ def _read_carefully(text: Text, positions: Array, rare: RareRows) -> Operations:
         except BadLine as error:
             rare.reject(text.origin(chunk, offset, None), str(error), line)
             continue
-        if isinstance(record, Notice):
+        if isinstance(record, Stats):
             _report_losses(record, text, chunk, offset, rare)
-        elif found := record.operation:
+        elif record:
+            found = record.operation
             ts = record.metadata.dump_timestamp_us
             member = members.setdefault(Member.of(record), len(members))
             wording = wordings.setdefault(
@@ -85,13 +87,9 @@ def _read_carefully(text: Text, positions: Array, rare: RareRows) -> Operations:
     return Operations(list(members), list(wordings), dict(zip(_COLUMNS, columns, strict=True)))
 
 
-def _report_losses(notice: Notice, text: Text, chunk: int, offset: int, rare: RareRows) -> None:
+def _report_losses(notice: Stats, text: Text, chunk: int, offset: int, rare: RareRows) -> None:
     stats, metadata = notice.dump_stats, notice.metadata
-    if (
-        stats
-        and metadata
-        and (lost := stats.coll_dropped_since_last_dump + stats.p2p_dropped_since_last_dump)
-    ):
+    if lost := stats.coll_dropped_since_last_dump + stats.p2p_dropped_since_last_dump:
         rare.event(
             text.origin(chunk, offset, metadata.host)
             | {"pid": metadata.pid, "ts": metadata.dump_timestamp_us},

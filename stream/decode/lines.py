@@ -12,8 +12,8 @@ from laterank.stream.decode.records import ABSENT, MAX_BYTES, BadLine
 _STAMP = re.compile(grammar.STAMP)
 _LEAD = re.compile(rb"%s(?P<stamp>%s)?+" % (grammar.FIXED_PREFIXES, grammar.unnamed(grammar.STAMP)))
 WRITER = re.compile(
-    rb"(?P<host>%s):(?P<pid>\d{1,10}+):(?P<tid>\d{1,10}+) \[(?P<device>-?\d{1,9}+)\] NCCL (?P<level>INFO|WARN) "
-    % grammar.HOST
+    rb"(?P<host>%s):(?P<pid>\d{1,10}+):(?P<tid>\d{1,10}+)" % grammar.HOST
+    + rb" \[-?\d{1,9}+\] NCCL (?P<level>INFO|WARN) "
 )
 _CALL = re.compile(grammar.CALL + grammar.CALL_END)
 # By NCCL's datatype number.

@@ -16,9 +16,7 @@ _WATCHDOG = [re.compile(grammar.WATCHDOG_START + pattern) for pattern in grammar
 _TREE = re.compile(rb"\[(\d+)\] (-?\d+)/(-?\d+)/(-?\d+)->(\d+)->(-?\d+)")
 # Up to 2.28 NCCL cuts a line at 1024 bytes, its prefix included. So long a list may end in half a number.
 _MAYBE_CUT_BYTES = 800
-_UNKNOWN = (
-    "the line is no NCCL message that this release knows; are the agent and the workers of one release?"
-)
+_UNKNOWN = "the line is damaged, or comes from a newer agent"
 
 # The first that fits names a warning's cause.
 _CAUSES = {

@@ -47,6 +47,8 @@ class Communicator(msgspec.Struct, array_like=True):
 
 class Process(msgspec.Struct, array_like=True):
     comms: dict[int, Communicator] = {}
+    # Those that only calls have shown, by pointer and size.
+    unbound: dict[int, dict[int, Communicator]] = {}
     # Bus ids by "COMM RANK". They outlive the pointers, for the sake of Inspector records that come later.
     gpus: dict[str, str] = {}
     # For each thread, the pointer that it is initialising, or a profiler's id that still lacks one.
@@ -65,24 +67,26 @@ class Process(msgspec.Struct, array_like=True):
     def caller(self, pointer: int, nranks: int) -> Communicator:
         """The communicator of a call. Another size shows a reused pointer whose INIT lines were lost."""
         comm = self.comms.get(pointer)
-        if comm is None or comm.nranks != nranks:
-            comm = _remember(self.comms, pointer, Communicator(nranks), MAX_COMMS_PER_PROCESS)
-        comm.starting = False
-        return comm
+        if comm and comm.nranks == nranks:
+            comm.starting = False
+            return comm
+        sizes = self.unbound.get(pointer) or _remember(self.unbound, pointer, {}, MAX_COMMS_PER_PROCESS)
+        return sizes.get(nranks) or _remember(sizes, nranks, Communicator(nranks), _MAX_SMALL)
 
     def at_work(self, tid: int) -> Communicator | None:
         """The communicator that a line with no pointer is about, where that is beyond doubt."""
+        only = next(iter(self.comms.values())) if len(self.comms) == 1 and not self.unbound else None
+        return self._starting(tid) or only
+
+    def _starting(self, tid: int) -> Communicator | None:
         pointer = self.threads.get(tid)
         comm = self.comms.get(pointer) if isinstance(pointer, int) else None
-        if comm and comm.starting:
-            return comm
-        return next(iter(self.comms.values())) if len(self.comms) == 1 else None
+        return comm if comm and comm.starting else None
 
     def apply_profiler(self, tid: int, comm_hash: int) -> None:
         short_id = _short_id(f"0x{comm_hash:x}")
-        pointer = self.threads.get(tid)
-        comm = self.comms.get(pointer) if isinstance(pointer, int) else None
-        if comm and comm.starting and not comm.profiled:
+        comm = self._starting(tid)
+        if comm and not comm.profiled:
             comm.id, comm.profiled = short_id, True
             self._note_gpu(comm)
         else:
@@ -93,6 +97,7 @@ class Process(msgspec.Struct, array_like=True):
         pointer, rank, nranks = int(line["pointer"], 16), int(line["rank"]), int(line["nranks"])
         if not rank < nranks <= MAX_RANKS:
             raise BadLine(f"rank {rank} of {nranks} is impossible; at most {MAX_RANKS} ranks are supported")
+        self.unbound.pop(pointer, None)
         if line.get("step", "Init") != "Init":
             if line["phase"] == "COMPLETE":
                 self.comms.pop(pointer, None)

@@ -118,35 +118,31 @@ class DumpStats(_Part):
 class Record(_Part):
     header: Header
     metadata: Metadata
-    operation: Operation | None = Field(None, validation_alias=_either("_perf"))
+    operation: Operation = Field(validation_alias=_either("_perf"))
 
     @model_validator(mode="after")
     def _peer_is_a_member(self) -> Self:
-        if self.operation and (self.operation.peer or 0) >= self.header.n_ranks:
+        if (self.operation.peer or 0) >= self.header.n_ranks:
             raise ValueError(f"peer {self.operation.peer} is not among {self.header.n_ranks} ranks")
         return self
 
 
-class _Place(_Part):
-    id: str | None = None
-    rank: int | None = None
+class Stats(_Part):
+    header: Header
+    metadata: Metadata
+    dump_stats: DumpStats
 
 
-class Notice(_Part):
-    """A record with no operation in it: `dump_stats`, or a kind of which nothing is known."""
-
-    header: _Place = _Place()
-    metadata: Metadata | None = None
-    dump_stats: DumpStats | None = None
-
-
-def read_record(line: bytes) -> Record | Notice:
+def read_record(line: bytes) -> Record | Stats | None:
+    """None for a kind of record of which nothing is known."""
     if limits.nests_too_deep(line):
         raise BadLine(limits.TOO_DEEP)
-    model = Record if b'"coll_perf"' in line or b'"p2p_perf"' in line else Notice
+    is_operation = b'"coll_perf":' in line or b'"p2p_perf":' in line
+    model = Record if is_operation else Stats if b'"dump_stats":' in line else _Part
     try:
-        return model.model_validate_json(line)
+        record = model.model_validate_json(line)
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
         where = ".".join(map(str, first["loc"])) or "the Inspector record"
         raise BadLine(f"{where}: {first['msg'].removeprefix('Value error, ')}") from None
+    return record if isinstance(record, Record | Stats) else None

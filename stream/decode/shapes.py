@@ -14,10 +14,10 @@ import numpy as np
 
 from laterank.producers.sift import limits
 from laterank.stream.decode import buffers
-from laterank.stream.decode.buffers import MARGIN, Array
+from laterank.stream.decode.block import Block
+from laterank.stream.decode.buffers import Array
 from laterank.stream.decode.cache import Cache
 from laterank.stream.decode.records import ABSENT, MAX_BYTES, MAX_EXEC_US, BadLine, Record, read_record
-from laterank.stream.decode.text import Block
 
 _TS_DIGITS = 16
 _PAIRS = rb'"\w++":(?:"[^"\\]*+"|[\d.]++)(?:,"\w++":(?:"[^"\\]*+"|[\d.]++))*+'
@@ -27,7 +27,7 @@ _BODY = re.compile(
     rb"\{%s(?:%s%s)?(?:,%s)?\}\}\n"
     % (_PAIRS, _TRACE % (b"sn", _PAIRS, _PAIRS), _TRACE % (b"ts", _PAIRS, _PAIRS), _PAIRS)
 )
-_FREE_NUMBER = re.compile(rb'":([\d.]++)|_user_tag":"(\d++)"')
+_FREE_NUMBER = re.compile(rb'(?<=\w)":[\d.]++|_user_tag":"\d++"')
 _FIELD = re.compile(rb'"(?:coll|p2p)_(sn|msg_size_bytes|exec_time_us|peer|start_ts)":(\d++)')
 _FIELDS = (b"sn", b"msg_size_bytes", b"exec_time_us", b"peer", b"start_ts")
 _KERNEL = re.compile(rb'\{"channel_id":\d++,"kernel_start_ts":(\d{1,16}),"kernel_stop_ts":(\d{1,16}),')
@@ -100,12 +100,9 @@ class ShapeReader:
 
     def read(self, block: Block) -> tuple[Operations | None, Array]:
         """The regular records, and the positions of all other lines."""
-        text = block.array
-        marks = np.flatnonzero((text == ord("{")) | (text == ord("\n")))
-        last_marks = np.flatnonzero(text[marks] == ord("\n"))
-        first_marks = np.concatenate(([0], last_marks[:-1] + 1))
-        all_ends = marks[last_marks] + 1
-        all_starts = np.concatenate(([len(MARGIN)], all_ends[:-1]))
+        text, shape = block.text, block.shape
+        marks, last_marks, all_starts = block.scan(b"{")
+        first_marks, all_ends = np.concatenate(([0], last_marks[:-1] + 1)), marks[last_marks] + 1
         lines = np.flatnonzero(last_marks - first_marks >= 4)
         if not len(lines):
             return None, all_starts + block.base
@@ -113,8 +110,10 @@ class ShapeReader:
         # The braces of a record open the line, the header, the metadata and the body.
         metadata, bodies = marks[first_marks[lines] + 2], marks[first_marks[lines] + 3]
 
-        shape = buffers.shape_of(text)
-        good = ~np.isin(lines, np.searchsorted(all_ends, _leading_zeros(text, shape), "right"))
+        good = np.ones(len(all_starts), bool)
+        # JSON forbids them, and a shape does not show them.
+        good[np.searchsorted(all_ends, block.leading_zeros(), "right")] = False
+        good = good[lines]
         ts = self._take_timestamps(text, shape, metadata, bodies, good)
         member_of, heads = buffers.distinct(text, starts, bodies)
         members = [
@@ -152,14 +151,6 @@ class ShapeReader:
         return ts
 
 
-def _leading_zeros(text: Array, shape: Array) -> Array:
-    """JSON forbids them, and a shape does not show them."""
-    found = text[:-2] == ord(":")
-    found &= text[1:-1] == ord("0")
-    found &= shape[2:] == ord("0")
-    return np.flatnonzero(found) if found.any() else np.zeros(0, np.intp)
-
-
 def _ts_end(metadata: bytes) -> int | None:
     found = re.search(rb"[{,]%s0{%d}[,}]" % (_TS_KEY, _TS_DIGITS), metadata)
     return found.end() - 1 if found and metadata.count(_TS_KEY) == 1 else None
@@ -185,9 +176,11 @@ _ANY_HEAD = (
 
 
 def _prove_body(body: bytes) -> _Shape | None:
+    """Leaves to the careful reader what is valid but unusual, as well."""
     record = _careful(_ANY_HEAD + body) if _BODY.fullmatch(body) else None
-    if record is None or (operation := record.operation) is None:
+    if record is None:
         return None
+    operation = record.operation
     found = list(_FIELD.finditer(body))
     spans = {field[1]: field.span(2) for field in found}
     kernels = list(_KERNEL.finditer(body))

@@ -11,11 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from laterank.frames import Chunk
-from laterank.stream.decode.buffers import MARGIN, Array
+from laterank.stream.decode.block import BLOCK_BYTES, Block
+from laterank.stream.decode.buffers import Array
 from laterank.stream.decode.columns import names
-
-# Small enough for the CPU's cache, large enough that numpy's cost for each call does not show.
-BLOCK_BYTES = 2 * 1024 * 1024
 
 
 @dataclass(frozen=True)
@@ -29,27 +27,15 @@ class Source:
     end: int
 
 
-@dataclass(frozen=True)
-class Block:
-    """Whole lines between two margins. The bytes are a copy, which the reader may write on."""
-
-    data: bytearray
-    # What to add to a position in `data` to get the position in the joined text.
-    base: int
-
-    @property
-    def array(self) -> Array:
-        return np.frombuffer(self.data, np.uint8)
-
-
 class Text:
     def __init__(self, sources: Sequence[Source]) -> None:
         self.sources = sources
         self.chunks = [source.chunk for source in sources]
         self._starts = np.cumsum([0] + [source.end - source.start for source in sources])
 
-    def blocks(self) -> Iterator[Block]:
-        parts: list[bytes | memoryview] = []
+    def blocks(self, block: Block) -> Iterator[Block]:
+        """Fills the block with one stretch of the text after another."""
+        parts: list[memoryview] = []
         base = size = 0
         for source in self.sources:
             start = source.start
@@ -58,10 +44,10 @@ class Text:
                 parts.append(memoryview(source.text)[start:end])
                 size, start = size + end - start, end
                 if size >= BLOCK_BYTES:
-                    yield Block(bytearray().join([MARGIN, *parts, MARGIN]), base - len(MARGIN))
+                    yield block.fill(parts, base)
                     parts, base, size = [], base + size, 0
         if parts:
-            yield Block(bytearray().join([MARGIN, *parts, MARGIN]), base - len(MARGIN))
+            yield block.fill(parts, base)
 
     def chunks_at(self, positions: Array) -> Array:
         """The chunk of each position; they must be in order."""

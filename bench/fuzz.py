@@ -1,0 +1,186 @@
+"""Fuzzes the sifter and the decoder: `python -m bench.fuzz --seconds 600 [FILE...]`.
+
+Each case is a few lines, invented or taken from the files, that are then damaged. It must raise nothing,
+and give the same rows in one piece, cut anywhere with a restart at each cut, and read by the careful
+readers alone. A find is written to a file; make it a test in tests/stream/decode/test_any_input.py.
+"""
+
+import argparse
+import random
+import re
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from laterank.stream.decode.call_shapes import CallReader
+from laterank.stream.decode.decoder import Decoder
+from laterank.stream.decode.shapes import ShapeReader
+from tests.support import formats
+
+_TOKENS = [
+    *b'{ } [ ] " \\ : , . - 0 00 9 e f u x Z 0x (nil) null NaN 1e999 \\ud800 \\u0022 }} {"header":'.split(),
+    *(
+        b" ",
+        b"\n",
+        b"\r",
+        b"\0",
+        b"\xff",
+        b"\xc3\xa4",
+        b"\x1b[0m",
+        b"[1,3]<stdout>:",
+        b" NCCL INFO ",
+        b" NCCL WARN ",
+    ),
+    *(
+        b',"coll_sn":5',
+        b',"p2p_peer":1',
+        b',"pid":3',
+        b',"coll_start_ts":1',
+        b',"dump_timestamp_us":1772446501720000',
+    ),
+]
+_NUMBERS = [
+    0,
+    1,
+    3,
+    4,
+    10,
+    99,
+    2**20,
+    2**31,
+    2**50,
+    2**50 + 1,
+    10**16,
+    10**18,
+    2**63,
+    2**64 - 1,
+    2**64,
+    10**30,
+]
+_LEADS = [
+    *(
+        b"[default0]:",
+        b" 12: ",
+        b"abc: ",
+        b"(Worker pid=1) ",
+        b"1772446501.720936 ",
+        b"[2026-03-02 10:15:01.1]",
+    ),
+    *(b"2026-03-02T10:15:01.1Z stdout F ", b"2026-03-02T10:15:01Z stderr P ", b"2026-10-25 02:30:00+02:00 "),
+]
+
+
+def invented_lines() -> list[bytes]:
+    split = "ncclCommSplit comm 0x7 rank 1 nranks 2 cudaDev 0 busId 1 parent 0x5500 color 1 key 0- Init START"
+    verbose = formats.trace(formats.TS_US - 9, [(0, 0), (formats.TS_US - 8, formats.TS_US - 1)], "p2p")
+    records = [
+        formats.record(coll_algo="RING", coll_proto="LL128", coll_user_tag="12"),
+        formats.record(coll_msg_size_bytes=2**64 - 7),
+        formats.record(kind="p2p", **verbose),
+        {"coll_perf": formats.record()["coll_perf"]},
+    ]
+    return [
+        *(formats.DEBUG_LOG + formats.INSPECTOR_LOG + formats.jsonl(*records)).splitlines(keepends=True),
+        formats.call("Recv", comm="0x7", nranks=2, end=" task 0 globalrank 1"),
+        formats.call(pid=7, host="cafe").replace(b"0x7f10a0000000", b"(nil)"),
+        formats.info(split),
+        formats.info("PROFILER/Plugin: init commName: a commHash: 77 nranks: 2 rank: 1"),
+        formats.info("Trees [0] 1/-1/-1->0->-1"),
+        formats.jsonl({"log": formats.call().decode(), "time": "2026-03-02T10:15:01Z"}),
+        formats.jsonl(formats.record()).replace(b",", b",\n").replace(b"{", b"{\n"),
+    ]
+
+
+def _damage(line: bytes, other: bytes, chance: random.Random) -> bytes:
+    at = chance.randrange(len(line) + 1)
+    match chance.randrange(8):
+        case 0:
+            return line[:at] + chance.choice(_TOKENS) + line[at + chance.randrange(2) :]
+        case 1:
+            return line[:at] + line[at + chance.choice((1, 2, 20)) :]
+        case 2:
+            return line[:at] + other[chance.choice((0, at)) :]
+        case 3:
+            return chance.choice(_LEADS) + line
+        case 4:
+            return re.sub(
+                rb"\d",
+                lambda digit: b"%d" % chance.randrange(10) if chance.random() < 0.05 else digit[0],
+                line,
+            )
+        case 5:
+            return line[:at] + re.sub(rb"(?=[,}])", chance.choice(_TOKENS[-5:]), line[at:], count=1)
+        case _:
+            return line[:at] + re.sub(rb"\b\d+", b"%d" % chance.choice(_NUMBERS), line[at:], count=1)
+
+
+def case(seed: int, corpora: Sequence[Sequence[bytes]]) -> tuple[bytes, list[int]]:
+    """A damaged log, and where to cut it. Sound copies stand beside the damage, to lure the fast paths."""
+    chance = random.Random(seed)
+    corpus, lines = chance.choice(corpora), []
+    for _ in range(chance.randint(1, 12)):
+        line = chance.choice(corpus)
+        for _ in range(chance.randint(1, 6)):
+            copy = line
+            for _ in range(chance.choice((0, 0, 1, 1, 1, 3))):
+                copy = _damage(copy, chance.choice(corpus), chance)
+            lines.append(copy)
+    text = b"".join(lines)
+    return text, sorted(chance.randint(0, len(text)) for _ in range(3))
+
+
+def _read_carefully(text: bytes) -> dict[str, Any]:
+    def no_records(_: Any, block: Any, *__: Any) -> tuple[None, Any]:
+        return None, block.scan(b"\n")[2] + block.base
+
+    with (
+        mock.patch.object(ShapeReader, "read", no_records),
+        mock.patch.object(CallReader, "read", no_records),
+    ):
+        return formats.read(text)
+
+
+def check(text: bytes, cuts: Sequence[int]) -> None:
+    whole = formats.read(text)
+    assert whole == _read_carefully(text), "the fast and the careful readers disagree"
+    decoder, batches = Decoder(), []
+    for frame in formats.frames_of(*(text[start:end] for start, end in pairwise([0, *cuts, len(text)]))):
+        batches.append(decoder.decode([frame]))
+        snapshot, decoder = decoder.snapshot(), Decoder()
+        decoder.restore(snapshot)
+    assert whole == formats.as_lists(*batches), "the rows depend on where the input is cut"
+    for name in ("calls", "rejects"):
+        assert len({row["offset"] for row in whole[name]}) == len(whole[name]), f"{name} share a key"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="*", type=Path, help="uncompressed logs to take lines from")
+    parser.add_argument("--seconds", type=float, default=600, help="CPU time to spend")
+    parser.add_argument("--seed", type=int, default=0, help="of the first case")
+    parser.add_argument("--out", type=Path, default=Path(), help="the folder for finds")
+    options = parser.parse_args()
+    real = [path.read_bytes().splitlines(keepends=True) for path in options.files]
+    corpora = [invented_lines()] * max(len(real), 1) + [lines for lines in real if lines]
+    cases = finds = 0
+    while time.process_time() < options.seconds and finds < 10:
+        seed, cases = options.seed + cases, cases + 1
+        text, cuts = case(seed, corpora)
+        try:
+            check(text, cuts)
+        except Exception as error:
+            finds += 1
+            path = options.out / f"fuzz-{seed}.log"
+            path.write_bytes(text)
+            print(f"{path}, cut at {cuts}:", *traceback.format_exception(error, limit=-1))
+    print(f"{cases} cases, {finds} finds")
+    return int(finds > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,55 @@
+"""Knows intact call lines by their shape, several times faster than a regular expression for each line.
+
+A line's shape is the line with every hex digit made 0. Shapes are few, so each is matched only once.
+Whether the digits make sense is left to the decoder.
+"""
+
+import re
+from collections.abc import Callable
+from io import BytesIO
+from operator import call, itemgetter
+
+from laterank.producers.sift.grammar import CALL, CALL_END, FIXED_PREFIXES, STAMP, unnamed
+
+# srun's label, if any, and the process as HOST:PID. Both are empty for a line that is no intact call.
+Caller = tuple[bytes, bytes]
+
+_TO_SHAPE = bytes.maketrans(b"123456789abcdef", b"0" * 15)
+# The fixed words that have hex digits among their letters.
+_WORDS = (
+    *(b" %s " % word for word in b"sendbuff recvbuff count datatype comm stream globalrank".split()),
+    *(b"stdout", b"stderr", b"[default", b"[rank", b"[nranks=", b" task "),
+)
+_INTACT = re.compile(
+    rb"%s(?:%s)?+(?P<process>[\w-]{1,255}+:\d{1,10}+):\d{1,10}+ \[\d{1,9}+\] NCCL INFO %s\n"
+    % (FIXED_PREFIXES, unnamed(STAMP), unnamed(CALL + CALL_END).replace(b"[A-Za-z]", rb"\w"))
+)
+_NRANKS = b"[nranks=".translate(_TO_SHAPE)
+_NO_CALLER = itemgetter(slice(0), slice(0))
+_MAX_SHAPES = 8192
+_MAX_LINE_BYTES = 1024
+
+
+class _Shapes(dict[bytes, Callable[[bytes], Caller]]):
+    def __missing__(self, shape: bytes) -> Callable[[bytes], Caller]:
+        if _NRANKS not in shape or len(shape) > _MAX_LINE_BYTES:
+            return _NO_CALLER
+        line = shape
+        for word in _WORDS:
+            line = line.replace(word.translate(_TO_SHAPE), word)
+        if len(self) >= _MAX_SHAPES:
+            self.clear()
+        found = _INTACT.fullmatch(line)
+        getter = (
+            itemgetter(slice(*found.span("label")), slice(*found.span("process"))) if found else _NO_CALLER
+        )
+        self[shape] = getter
+        return getter
+
+
+_SHAPES = _Shapes()
+
+
+def callers(block: bytes, lines: list[bytes]) -> list[Caller]:
+    """Who wrote each of the block's lines."""
+    return list(map(call, map(_SHAPES.__getitem__, BytesIO(block.translate(_TO_SHAPE))), lines))
