@@ -37,7 +37,8 @@ _TERMS = {
     "pid": "7000 + g % 8",
     "gpu": "'0000:' || lower(hex(27 + 14 * (g % 8))) || ':00.0'",
     "labels": "toJSONString(map('rack', 'r' || toString(intDiv(g, 32) + 1)))",
-    "culprit": f"{{slow:Bool}} AND host = '{SLOW_HOST}' AND pid = {SLOW_PID}",
+    "on_slow_host": f"{{slow:Bool}} AND host = '{SLOW_HOST}'",
+    "culprit": f"on_slow_host AND pid = {SLOW_PID}",
     "window_start": f"toDateTime64({{start_s:Int64}} + w * {WINDOW_S}, 6, 'UTC')",
     "window_end": f"window_start + toIntervalSecond({WINDOW_S})",
     "comm": "'0x' || lower(hex(bitShiftRight(cityHash64(job, tensor, if(tensor, intDiv(g, 8), g % 8)), 8)))",
@@ -50,7 +51,7 @@ _TERMS = {
     "transfer_us": "if(tensor, 1200, 45000)",
     "busbw_gbs": "size / transfer_us / 1e3 * 2 * (nranks - 1) / nranks",
     # The culprit's host waits for it in the tensor group, and the others for that host.
-    "waits_us": f"if({{slow:Bool}} AND NOT culprit AND tensor = (host = '{SLOW_HOST}'), 400000 DIV ops, 0)",
+    "waits_us": "if({slow:Bool} AND NOT culprit AND tensor = on_slow_host, intDiv(400000, ops), 0)",
 }
 _PLACE = "job, host, pid, node, labels"
 _WINDOW = "window_start, window_end, version"
@@ -81,7 +82,7 @@ _TABLES = {
             "exec_us_p50": "transfer_us + waits_us + 25",
             "exec_us_p99": "transfer_us + waits_us + 49",
             "wait_us": "ops * (waits_us + 25)",
-            "late_us": f"if({{slow:Bool}} AND if(tensor, culprit, host = '{SLOW_HOST}'), 400000, 0) + ops * 25",
+            "late_us": "if(if(tensor, culprit, on_slow_host), 400000, 0) + ops * 25",
         },
         "1",
     ),

@@ -59,9 +59,7 @@ def main() -> int:
             name: statistics.median(_time(words, db) for _ in range(arguments.repeats))
             for name, words in _COMMANDS.items()
         }
-    print(
-        f"{size['collectives']:,} simulated collectives in {size['jobs']} jobs; medians of {arguments.repeats}"
-    )
+    print(f"{size['collectives']:,} simulated collectives in {size['jobs']} jobs")
     rows = [[name, f"{s:.2f}", f"{s / times_s['start-up']:.2f}"] for name, s in times_s.items()]
     print("\n".join(columns([["", "seconds", "x start-up"], *rows], right=(1, 2))))
     slow = [name for name, seconds in times_s.items() if name.startswith("diagnose") and seconds > _TARGET_S]

@@ -77,10 +77,10 @@ def _matrix_lines(matrix: Matrix, launcher: Launcher) -> list[str]:
         title += f": {figure(statistics.median(rates))} GB/s at the median"
     if not judged:
         return [f"{title}, with nothing to compare them with."]
-    lines = [f"{title}, {len(slow) or 'none'} slow."]
     if not slow:
-        return lines
-    lines += [*_grid(matrix), *_run_table(slow)]
+        alone = all(pair.against == "the other runs" for pair in judged)
+        return [f"{title}, none slower than {'the others' if alone else 'at burn-in'}."]
+    lines = [f"{title}, {len(slow)} slow.", *_grid(matrix), *_run_table(slow)]
     if len(slow) == len(judged) and not matrix.bad_hosts:
         return [*lines, "Every pair is slow and they share no one host: look at the fabric and its settings."]
     if matrix.bad_hosts:

@@ -11,8 +11,8 @@ from laterank.baselines.reference import SLOW_RATIO, busbw_at, typical
 from laterank.baselines.runs import Run
 
 Outcome = Literal["ok", "slow", "failed", "unfinished", "unjudged"]
-# Fewer sets of hosts than this have no median worth comparing with.
-_FEWEST_PEERS = 3
+# Among fewer runs than this, one bad host can slow the majority. The fastest is then the norm.
+_FEWEST_FOR_MEDIAN = 6
 
 
 class Judged(BaseModel):
@@ -80,7 +80,10 @@ def _by_shape(runs: Sequence[Run]) -> dict[tuple[str | None, int | None, int], l
 
 def _judge_shape(runs: list[Run], burn_in: list[Run]) -> list[Judged]:
     complete = [run for run in runs if run.status == "complete"]
-    peers = typical(complete) if len(complete) >= _FEWEST_PEERS else {}
+    peers = typical(complete) if len(complete) > 1 else {}
+    if len(complete) < _FEWEST_FOR_MEDIAN:
+        curves = [run.busbw_by_size() for run in complete]
+        peers = {size: max(curve.get(size, 0) for curve in curves) for size in peers}
     fleet = typical(burn_in)
     own = defaultdict(list)
     for run in burn_in:

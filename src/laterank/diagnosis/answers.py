@@ -73,8 +73,8 @@ def _unknown(case: Case) -> list[Answer]:
         node = case.facts.node_of.get(hint.host, hint.host)
         who = f"every process of {node}" if hint.pid is None else f"{node} pid {hint.pid}"
         answer = (
-            f"A hint, not a verdict: {who} makes its NCCL calls {duration(hint.late_us / 1e6)} after its peers, "
-            f"on average over {counted(hint.calls, 'call')}."
+            f"A hint, not a verdict: {who} makes its NCCL calls {duration(hint.late_us / 1e6)} after "
+            f"its peers, on average over {counted(hint.calls, 'call')}."
         )
         limit = (
             "Call times show a late CPU or data loader, or a clock that runs ahead, and can miss a slow GPU."
@@ -144,12 +144,13 @@ def _network_extent(case: Case, evidence: Evidence) -> Answer:
         place = "between hosts" if crosses else "within a host"
         tally = f"Slow communicators {place}: {sum(comm.slow for comm in alike)} of {len(alike)}."
     else:
-        fine = "" if evidence.healthy_comms is None else f"; at their usual speed: {evidence.healthy_comms}"
-        tally = f"Slow communicators: {len({slow.comm for slow in evidence.slow_transfers})}{fine}."
+        slow = counted(len({slow.comm for slow in evidence.slow_transfers}), "communicator")
+        fine = "" if evidence.healthy_comms is None else f", and normal in {evidence.healthy_comms}"
+        tally = f"Transfers are slow in at least {slow}{fine}."
     if cause.finding == "slow_link":
         return Answer(question=_WHO, answer=f"Someone. {tally}")
     details = []
-    if (groups := cause.slow_groups()) and set.intersection(*groups):
+    if cause.slow_groups and set.intersection(*cause.slow_groups):
         details = ["They have hosts in common, so one bad host would look the same."]
     return Answer(question=_WHO, answer=f"Everyone. {tally}", details=details)
 
@@ -166,8 +167,7 @@ def _which_link(case: Case) -> Answer:
             "No one link stands out. Look for a change of switch settings, firmware, placement or traffic."
         )
     elif len(cause.hosts) == 1:
-        within_host = {len(group) for group in cause.slow_groups()} == {1}
-        link = "The links between the GPUs" if within_host else "The network link"
+        link = "The links between the GPUs" if cause.within_hosts else "The network link"
         answer = f"{link} of {listed(map(name_of, cause.suspects), most=3)}."
     elif cause.hosts:
         tests = counted(len(plan_pairs(cause.hosts, sorted(case.facts.node_of))), "pairwise test")
@@ -208,25 +208,28 @@ def _bears_on(cause: Cause, difference: Difference) -> bool:
     return (not cause.is_network or difference.metric == "pcie_width") and bool(gpus & {None, device.name})
 
 
+def _nodes_in_question(case: Case) -> list[str]:
+    node_of = case.facts.node_of
+    return [node_of.get(host, host) for host in case.cause.hosts] or sorted(set(node_of.values()))
+
+
+def health_findings(case: Case) -> list[Difference]:
+    found = (each for node in _nodes_in_question(case) for each in case.health.get(node, []))
+    return [each for each in found if _bears_on(case.cause, each)]
+
+
 def _fault(case: Case) -> Answer:
-    cause, node_of = case.cause, case.facts.node_of
-    nodes = [node_of.get(host, host) for host in cause.hosts] or sorted(set(node_of.values()))
-    reporting = [node for node in nodes if node in case.health]
-    found = [each for node in reporting for each in case.health[node] if _bears_on(cause, each)]
-    details = summarise(found)
+    details = summarise(health_findings(case))
     if len(details) > _MOST_DETAILS:
         details[_MOST_DETAILS - 1 :] = [
             f"And {len(details) - _MOST_DETAILS + 1} more, in the view node_health."
         ]
-    known = ""
-    if cause.finding == "late_cpu":
-        known = "Its CPU launches the work late: look at the data loader and at what else runs there. "
-    elif cause.incident and cause.incident.evidence.kind == "gpu":
-        known = "Its CPU is on time, and the GPU is slow. "
     if details:
-        return Answer(question=_FAULT, answer=f"{known}Node health shows:", details=details)
-    if reporting:
-        where = listed(reporting, most=2)
-        return Answer(question=_FAULT, answer=f"{known}Nothing stands out in the node health of {where}.")
-    lacking = "There is no node health of that time: `laterank tail` samples it on each node."
-    return Answer(question=_FAULT, answer=known + lacking)
+        answer = "Node health shows:"
+    elif reporting := [node for node in _nodes_in_question(case) if node in case.health]:
+        answer = f"Nothing stands out in the node health of {listed(reporting, most=2)}."
+    else:
+        answer = "No node health was sampled then; `laterank tail` does that."
+    if case.cause.finding == "late_cpu":
+        answer = f"Look at its data loader, and at what else runs on its CPUs. {answer}"
+    return Answer(question=_FAULT, answer=answer, details=details)

@@ -9,7 +9,7 @@ from laterank.baselines.reference import Reference
 from laterank.baselines.review import Review, review
 from laterank.baselines.runs import Run
 from laterank.diagnosis import bandwidth
-from laterank.diagnosis.attempts import Attempt, Span
+from laterank.diagnosis.attempts import ALWAYS, Attempt, Span
 from laterank.diagnosis.bandwidth import Rating
 from laterank.diagnosis.cause import (
     Cause,
@@ -39,19 +39,19 @@ class Case:
     ) -> None:
         self._store, self._within, self._runs = store, within, runs
         self.attempt, self.earlier = attempt, earlier
+        self.facts = Facts(store, attempt, self._telling_span)
 
     @cached_property
     def recorded(self) -> Span | None:
         return recorded_span(self._store, self.attempt, self._within)
 
-    @cached_property
-    def facts(self) -> Facts:
-        """Of the last minutes of the gravest incident, or else of the job."""
+    def _telling_span(self) -> Span | None:
+        """That of the gravest incident, or else of the job."""
         span, incident = self.recorded, next(iter(self.attempt.incidents), None)
         if span and incident and incident.verdict != "stalled":
             during = Span(max(span.since, incident.onset_at), min(span.until, incident.updated_at))
-            span = during if during.length_s > 0 else span
-        return Facts(self._store, self.attempt, span and last_minutes(span))
+            return during if during.length_s > 0 else span
+        return span
 
     @cached_property
     def own_runs(self) -> list[Run]:
@@ -112,24 +112,20 @@ class Case:
         length = min(timedelta(seconds=span.length_s / 4), LONGEST_SPAN)
         if not pace.step_us or length < _FEWEST_STEPS * timedelta(microseconds=pace.step_us):
             return None
-        first = Facts(self._store, self.attempt, Span(span.since, span.since + length))
-        last = Facts(self._store, self.attempt, Span(span.until - length, span.until))
+        first = Facts(self._store, self.attempt, lambda: Span(span.since, span.since + length))
+        last = Facts(self._store, self.attempt, lambda: Span(span.until - length, span.until))
         found = compare_pace(last, first)
         return found if found.all_gpus_slower else None
 
     @cached_property
     def timed_cause(self) -> Cause:
         """What the timings alone say."""
-        judged = judged_cause(self.attempt)
-        if judged.verdict == "healthy" and self._narrowed_in_time and not self.recorded:
+        judged = judged_cause(self.facts)
+        if judged.verdict == "healthy" and self._within != ALWAYS and not self.recorded:
             return without_evidence("insufficient_data")
         if judged.verdict == "insufficient_data":
             return judged
         return gravest_cause(judged, self.ratings)
-
-    @property
-    def _narrowed_in_time(self) -> bool:
-        return self._within != Span()
 
     @cached_property
     def fault(self) -> Cause:
@@ -144,6 +140,7 @@ class Case:
             "Node health points": {
                 node for node, own in self.health.items() if any(d.slows_link for d in own)
             },
+            "The logs point": self._alone_without_gpudirect(),
         }
         for witness, names in witnesses.items():
             accused = {host for host, node in node_of.items() if {host, node} & names}
@@ -151,9 +148,17 @@ class Case:
                 return narrower
         return found
 
+    def _alone_without_gpudirect(self) -> set[str]:
+        """Empty unless other hosts' logs were seen, and have it on."""
+        without = {event.host for event in self.facts.without_gpudirect if event.host}
+        return without if {event.host for event in self.facts.logged("transport")} - without else set()
+
     @cached_property
     def cause(self) -> Cause:
         found = with_slower_gpus(self.fault, self.comparison, own_past=self.earlier is None)
+        if found.finding in ("none", "unknown") and (self.facts.on_sockets or self.facts.without_gpudirect):
+            flaw = "it runs on sockets" if self.facts.on_sockets else "GPUDirect is off"
+            found = replace(found, summary=f"{found.summary.rstrip('.')}, but {flaw}.")
         return replace(found, suspects=[self._with_gpu(suspect) for suspect in found.suspects])
 
     def _with_gpu(self, suspect: Suspect) -> Suspect:

@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
-from laterank.diagnosis.attempts import Attempt
 from laterank.diagnosis.bandwidth import Rating
+from laterank.diagnosis.facts import Facts
 from laterank.diagnosis.model import Basis, Comparison, Finding
 from laterank.incidents import VERDICTS, Incident, Suspect, Verdict
 from laterank.wording import counted, duration, listed
@@ -40,6 +40,8 @@ class Cause:
     # The one of these that it rests on.
     incident: Incident | None = None
     rating: Rating | None = None
+    # The hosts of each slow communicator.
+    slow_groups: list[set[str]] = field(default_factory=list)
 
     @property
     def hosts(self) -> list[str]:
@@ -49,18 +51,17 @@ class Cause:
     def is_network(self) -> bool:
         return self.finding in ("slow_fabric", "slow_link")
 
-    def slow_groups(self) -> list[set[str]]:
-        """The hosts of each slow communicator."""
-        if self.rating:
-            return [{gpu.host for gpu in comm.gpus} for comm in self.rating.slow]
-        return [set(slow.hosts) for slow in self.incident.evidence.slow_transfers] if self.incident else []
+    @property
+    def within_hosts(self) -> bool:
+        return {len(group) for group in self.slow_groups} == {1}
 
 
 def without_evidence(verdict: Verdict) -> Cause:
     return Cause(verdict, _FINDINGS[verdict], _SUMMARIES[verdict])
 
 
-def judged_cause(attempt: Attempt) -> Cause:
+def judged_cause(facts: Facts) -> Cause:
+    attempt = facts.attempt
     alike = [incident for incident in attempt.incidents if incident.verdict == attempt.verdict]
     if not alike:
         return without_evidence(attempt.verdict)
@@ -72,7 +73,13 @@ def judged_cause(attempt: Attempt) -> Cause:
             suspects.setdefault((suspect.host, suspect.pid, suspect.gpu), suspect)
     late_cpu = first.verdict == "late_rank" and first.evidence.kind == "cpu"
     finding = "late_cpu" if late_cpu else _FINDINGS[first.verdict]
-    return Cause(first.verdict, finding, first.summary, suspects=list(suspects.values()), incident=first)
+    # The evidence lists only the first hosts of a large communicator. A Send involves two of its members.
+    groups = [
+        {*slow.hosts, *(gpu.host for gpu in facts.members.get(slow.comm, ()) if slow.op != "Send")}
+        for slow in first.evidence.slow_transfers
+    ]
+    found = Cause(first.verdict, finding, first.summary, suspects=list(suspects.values()), incident=first)
+    return replace(found, slow_groups=groups)
 
 
 def gravest_cause(judged: Cause, ratings: Sequence[Rating]) -> Cause:
@@ -88,10 +95,10 @@ def gravest_cause(judged: Cause, ratings: Sequence[Rating]) -> Cause:
 def _rated_cause(rating: Rating) -> Cause:
     slow = rating.slow
     speed = f"at {statistics.median(comm.ratio for comm in slow):.0%} of the bandwidth in {rating.basis}"
+    groups = [{gpu.host for gpu in comm.gpus} for comm in slow]
     if rating.is_fabric():
-        return Cause(
-            "fabric", "slow_fabric", f"Transfers between hosts run {speed}.", rating.basis, rating=rating
-        )
+        summary = f"Transfers between hosts run {speed}."
+        return Cause("fabric", "slow_fabric", summary, rating.basis, rating=rating, slow_groups=groups)
     gpus = rating.suspects()
     suspects = []
     for host in dict.fromkeys(gpu.host for gpu in gpus):
@@ -99,7 +106,7 @@ def _rated_cause(rating: Rating) -> Cause:
         pid, bus_id = (None, None) if others else (first.pid, first.bus_id or None)
         suspects.append(Suspect(host=host, node=first.node, pid=pid, gpu=bus_id))
     summary = f"Transfers in {len(slow)} of {counted(len(rating.comms), 'communicator')} run {speed}."
-    return Cause("slow_link", "slow_link", summary, rating.basis, suspects, rating=rating)
+    return Cause("slow_link", "slow_link", summary, rating.basis, suspects, rating=rating, slow_groups=groups)
 
 
 def narrowed(cause: Cause, accused: Collection[str], node_of: dict[str, str], witness: str) -> Cause:
@@ -108,7 +115,7 @@ def narrowed(cause: Cause, accused: Collection[str], node_of: dict[str, str], wi
     Every host takes part in every communicator of a data-parallel job. One bad host then slows them all,
     as a slow fabric would.
     """
-    groups = [group for group in cause.slow_groups() if len(group) > 1]
+    groups = [group for group in cause.slow_groups if len(group) > 1]
     hosts = [host for host in cause.hosts or sorted(node_of) if host in accused]
     explains_all = all(group & set(hosts) for group in groups)
     if not hosts or len(hosts) >= len(cause.hosts or node_of) / 2 + 1 or not explains_all:

@@ -10,7 +10,7 @@ from laterank.diagnosis.answers import answers
 from laterank.diagnosis.attempts import ALWAYS, Attempt, Span, attempts_of, find_attempts
 from laterank.diagnosis.case import Case
 from laterank.diagnosis.cause import Cause
-from laterank.diagnosis.facts import Facts, last_minutes, recorded_span
+from laterank.diagnosis.facts import Facts, recorded_span
 from laterank.diagnosis.model import AttemptSummary, Diagnosis, JobSummary
 from laterank.diagnosis.next_steps import Advisor
 from laterank.diagnosis.notes import notes
@@ -71,8 +71,7 @@ def _earlier(store: Store, job: str, later: Attempt) -> Facts:
         )
     before = [each for each in others if each.latest <= later.latest] or others
     attempt = max(before, key=lambda each: (each.verdict != "insufficient_data", each.latest))
-    span = recorded_span(store, attempt, ALWAYS)
-    return Facts(store, attempt, span and last_minutes(span))
+    return Facts(store, attempt, lambda: recorded_span(store, attempt, ALWAYS))
 
 
 def _gravest(cases: Sequence[Case]) -> Case:

@@ -5,6 +5,7 @@ Every query covers a few minutes, so a diagnosis takes as long for a job of a mo
 
 import json
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
@@ -84,8 +85,13 @@ def last_minutes(span: Span) -> Span:
 class Facts:
     """Each fact is read when it is first needed."""
 
-    def __init__(self, store: Store, attempt: Attempt, span: Span | None) -> None:
-        self.store, self.attempt, self.span = store, attempt, span
+    def __init__(self, store: Store, attempt: Attempt, find_span: Callable[[], Span | None]) -> None:
+        self.store, self.attempt, self._find_span = store, attempt, find_span
+
+    @cached_property
+    def span(self) -> Span | None:
+        found = self._find_span()
+        return found and last_minutes(found)
 
     def _in_span(self, sql: str) -> list[dict[str, Any]]:
         return self.store.rows(sql, self.attempt.key | self.span.parameters) if self.span else []
@@ -138,9 +144,11 @@ class Facts:
             f"""
             SELECT (max(toUnixTimestamp64Micro(window_end)) - min(toUnixTimestamp64Micro(window_start))) / 1e6
                     AS wall_s,
-                quantileExactLow(w.step_us) AS step_us, avg(w.own_share) AS own_share,
-                avg(w.transfer_share) AS transfer_share, avg(w.wait_share) AS wait_share
-            FROM job_windows AS w WHERE {_IN_SPAN}
+                avg(w.step_us) AS step_us, avgWeighted(w.own_share, weight) AS own_share,
+                avgWeighted(w.transfer_share, weight) AS transfer_share,
+                avgWeighted(w.wait_share, weight) AS wait_share
+            -- Weighted so, a share times the mean step is the mean time, also where the pace changed.
+            FROM (SELECT *, ifNull(step_us, 1) AS weight FROM job_windows WHERE {_IN_SPAN}) AS w
             HAVING own_share + transfer_share + wait_share > 0
             """
         )

@@ -75,7 +75,7 @@ def _limits(case: Case, cases: Sequence[Case], now: datetime) -> list[str]:
     if len(cases) > 1:
         others = [f"{each.attempt.attempt} ({each.fault.verdict})" for each in cases if each is not case]
         found.append(
-            f"This is attempt {attempt.attempt}, the gravest of {len(cases)}, each judged alone. "
-            f"--attempt shows {listed(others, 'or', most=4)}."
+            f"Its {len(cases)} attempts were each judged alone, and none is graver than this one, "
+            f"{attempt.attempt}. --attempt shows {listed(others, 'or', most=4)}."
         )
     return found

@@ -32,6 +32,11 @@ def test_bad_hosts_are_told_from_a_bad_pair(bad):
     assert (matrix.bad_hosts, matrix.bad_pairs, matrix.unclear_hosts) == (list(bad), [("a", "b")], [])
 
 
+def test_with_no_burn_in_a_few_runs_are_held_to_the_fastest():
+    (matrix,) = review([run("ax", 22), run("ay", 22), run("xy", 45)]).matrices
+    assert matrix.bad_hosts == ["a"]
+
+
 def test_a_slow_fabric_blames_no_host():
     pairs = list(itertools.combinations("abcde", 2))
     (matrix,) = review([run(p, 20) for p in pairs], [run(p, 45) for p in pairs]).matrices

@@ -1,0 +1,1 @@
+from tests.support.diagnosis import diagnose  # noqa: F401
