@@ -37,6 +37,8 @@ def run_agent(options: "TailOptions") -> int:
     # A position stands for what was sent, and these decide what is sent and where.
     scope = json.dumps([options.topic_prefix, options.own_files, options.sample])
     stop = stop_event()
+    # Once glibc has freed a block this large, it reuses a poll's buffers instead of mapping them afresh.
+    bytes(4 * _POLL_BYTES)
     with Checkpoint(options.state, scope) as checkpoint, Monitor("tail", options) as monitor:
         tailer = Tailer(
             options.paths,
@@ -110,10 +112,9 @@ class Agent:
             frame.header.health = self._health.take()
         messages = encode_frame(frame)
         self._publisher.add(messages)
-        lines = frame.text.count(b"\n")
-        self._lines += lines
         self._sent_bytes += sum(map(len, messages))
-        self._monitor.records.inc(lines)
+        self._monitor.records.inc(self._tailer.lines_shipped - self._lines)
+        self._lines = self._tailer.lines_shipped
         self._monitor.bytes.inc(len(frame.text))
         self._monitor.rejects.inc(len(frame.header.refusals))
         if self._metrics:

@@ -93,7 +93,9 @@ def check_kafka(options: KafkaOptions) -> list[Finding]:
     from confluent_kafka.admin import AdminClient
 
     errors: list[KafkaError] = []
-    admin = AdminClient(client_config(options) | {"error_cb": errors.append})
+    config = client_config(options)
+    config["error_cb"] = errors.append
+    admin = AdminClient(config)
     try:
         cluster = admin.list_topics(timeout=CONNECT_TIMEOUT_S)
         groups = admin.list_consumer_groups(request_timeout=CONNECT_TIMEOUT_S).result().valid

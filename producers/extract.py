@@ -24,6 +24,8 @@ class Extracted:
     # File id, offset and reason.
     refusals: list[tuple[int, int, str]] = field(default_factory=list)
     writers: set[Writer] = field(default_factory=set)
+    # In the pieces.
+    lines: int = 0
 
 
 @dataclass
@@ -83,7 +85,7 @@ class Extractor:
         ending = Extractor(self._own_host, self._sample, self.state())
         if last := self._cutter.unfinished():
             ending._take(last, into)
-        ending._keep(ending._sifter.finish(), ending._identity.file_id, into)
+        ending._keep(ending._sifter.finish(), ending._identity.file_id, into, 0)
         self.progress.last_ts_us = ending.progress.last_ts_us
 
     def _take(self, cut: Cut, into: Extracted) -> None:
@@ -92,7 +94,7 @@ class Extractor:
             case Lines(offset, text, torn):
                 for file_id, stretch in self._identity.stretches(text):
                     sifted = self._sifter.feed(stretch, offset, progress.line)
-                    self._keep(sifted, file_id, into)
+                    self._keep(sifted, file_id, into, len(stretch))
                     offset += len(stretch)
                     progress.line += sifted.lines
                 progress.line -= torn
@@ -111,7 +113,11 @@ class Extractor:
                 if progress.holes > _MAX_HOLES_BEFORE_NCCL and not progress.has_nccl:
                     raise NotText("it is not text")
 
-    def _keep(self, sifted: Sifted, file_id: int, into: Extracted) -> None:
+    def _keep(self, sifted: Sifted, file_id: int, into: Extracted, fed_bytes: int) -> None:
+        for piece in sifted.pieces:
+            # Counting costs a fifth of the agent's time, and mostly the text is kept whole.
+            whole = len(piece.text) == fed_bytes and len(piece.runs) == 1
+            into.lines += sifted.lines if whole else piece.text.count(b"\n")
         into.pieces += [(file_id, piece) for piece in sifted.pieces]
         into.refusals += [(file_id, offset, reason) for offset, reason in sifted.refusals]
         into.writers |= sifted.writers

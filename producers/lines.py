@@ -67,15 +67,21 @@ class LineCutter:
                 hole = data.find(b"\0", position)
                 end = _end_of_short_lines(data, position, hole if hole >= 0 else len(data))
                 if end > position:
-                    self._take_lines(data[position:end], cuts)
+                    self._take_lines(data, position, end, cuts)
                     position = end
                 else:
                     position = self._extend_line(data, position, cuts)
         return cuts
 
-    def _take_lines(self, raw: bytes, cuts: list[Cut]) -> None:
-        text = _RETURNS.sub(b"\n", raw) if b"\r" in raw else raw
-        cuts.append(Lines(self.offset, text))
+    def _take_lines(self, data: bytes, start: int, end: int, cuts: list[Cut]) -> None:
+        raw = memoryview(data)[start:end]
+        text = _RETURNS.sub(b"\n", raw) if data.find(b"\r", start, end) >= 0 else raw
+        before = Lines(self.offset, b"")
+        # The line that the last read left unfinished goes with these, which saves a chunk for each read.
+        if cuts and isinstance(last := cuts[-1], Lines) and not last.torn:
+            before = last
+            cuts.pop()
+        cuts.append(Lines(before.offset, b"".join((before.text, text))))
         self.taken_bytes += len(raw)
         self.offset += len(text)
 

@@ -10,12 +10,14 @@ from laterank.producers.options import SourceOptions
 class Outbox:
     def __init__(self, agent: str, options: SourceOptions) -> None:
         self._agent, self._options = agent, options
+        self.lines = 0
         self._chunks: list[Chunk] = []
         self._texts: list[bytes] = []
         self._refusals: list[Refusal] = []
 
     def add(self, extracted: Extracted, origin: Origin, path: str, node: str | None) -> None:
         options, path = self._options, as_utf8(path)
+        self.lines += extracted.lines
         for file_id, piece in extracted.pieces:
             chunk = Chunk(
                 kind=piece.kind,

@@ -28,7 +28,8 @@ from laterank.wording import listed, printable
 # A follower tries a hung folder again, and other jobs are waiting. One pass has only the one chance.
 HUNG_AFTER_S, HUNG_IN_BACKLOG_AFTER_S = 5.0, 60.0
 _HEARTBEAT_S = 4.0
-# A job's files share a poll's bytes, within these bounds for one read.
+# A job's files are kept within about this many bytes of being in step, by reads within these bounds.
+_STEP_BYTES = 8 << 20
 _FIRST_SLICE_BYTES, _LEAST_SLICE_BYTES, _MOST_SLICE_BYTES = 8 << 10, 16 << 10, 1 << 20
 # What a read costs even when it finds nothing.
 _READ_COST_BYTES = 1 << 10
@@ -86,6 +87,10 @@ class Tailer:
     @property
     def bytes_total(self) -> int:
         return self.bytes_read + sum(file.unread_bytes for file in self._roster.job_of)
+
+    @property
+    def lines_shipped(self) -> int:
+        return self._outbox.lines
 
     @property
     def lag_s(self) -> float:
@@ -193,7 +198,8 @@ class Tailer:
                 return
             else:
                 share_bytes = min(
-                    max(self._poll_bytes // len(job.files), _LEAST_SLICE_BYTES), _MOST_SLICE_BYTES
+                    max(min(_STEP_BYTES // len(job.files), self._poll_bytes // 2), _LEAST_SLICE_BYTES),
+                    _MOST_SLICE_BYTES,
                 )
                 work_bytes = self._read(file, share_bytes if file.opened else _FIRST_SLICE_BYTES, now_s)
                 job.read_bytes += work_bytes

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import itertools
 import os
 import random
 import subprocess
@@ -59,7 +60,7 @@ def test_such_a_file_can_be_followed_as_it_grows_across_restarts(tmp_path, node,
     data, generator = FORMS[form](CLEAN["inspector"]), random.Random(form)
     cuts = [0, 1, 3, *sorted(generator.sample(range(4, len(data)), 8)), len(data)]
     node.start()
-    for start, stop in zip(cuts, cuts[1:], strict=False):
+    for start, stop in itertools.pairwise(cuts):
         node.write("log", data[start:stop])
         node.drain()
         if generator.random() < 0.5:
