@@ -22,8 +22,8 @@ _BIG, _ALL = {"job": "big"}, {"last": "all"}
 PAGES = {
     "fleet": {"fleet": {}, "traffic": {}},
     "fleet, all time": {"fleet": _ALL, "traffic": _ALL},
-    "job": {"job": _BIG, "diagnosis": _BIG, "traffic": _BIG},
-    "job, all time": {"job": _BIG | _ALL, "diagnosis": _BIG, "traffic": _BIG | _ALL},
+    "job": {"job": _BIG, "diagnosis": _BIG},
+    "job, all time": {"job": _BIG | _ALL, "diagnosis": _BIG},
     "host": {"host": {"host": big_store.SLOW_HOST}},
     "host, all time": {"host": {"host": big_store.SLOW_HOST} | _ALL},
 }

@@ -64,7 +64,7 @@ def test_agents_in_trouble_come_first(store, url):
     fleet = api(url, "fleet")
 
     assert [agent["trouble"] for agent in fleet["agents"]] == ["behind", "lost data", "silent", None, None]
-    assert (fleet["totals"]["agents"], fleet["totals"]["troubled_agents"]) == (5, 3)
+    assert (fleet["totals"]["agents"], fleet["totals"]["troubled_agents"]) == (4, 3)
 
 
 def test_traffic_counts_calls_only_where_a_job_has_no_records(store, url):

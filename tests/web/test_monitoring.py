@@ -1,8 +1,10 @@
 """The demo job through real services, scraped by a real Prometheus and read by Grafana's queries."""
 
 import json
+import os
 import re
 import shutil
+import socket
 import subprocess
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
@@ -15,7 +17,6 @@ from laterank.web.options import ServeOptions
 from laterank.web.server import serving
 from tests.support.data import ROOT
 from tests.support.fleet import Fleet
-from tests.support.kafka import kafka, topic_prefix  # noqa: F401
 from tests.support.waiting import free_port, listening, wait_until
 from tests.support.web import HOSTILE, fetch, program
 
@@ -27,7 +28,6 @@ EXPANSIONS = {
     r"\$__timeInterval\((\w+)\)": r"toStartOfInterval(toDateTime(\1), INTERVAL 5 second)",
     r"\$__fromTime": "(now() - 3600)",
     r"\$__toTime": "now()",
-    r"\$job_name|\$instance": ".*",
 }
 
 
@@ -44,6 +44,8 @@ def queries(name, key):
 
 
 def expand(query):
+    for variable in dashboard("prometheus")["templating"]["list"][1:]:
+        query = query.replace(f"${variable['name']}", variable["allValue"])
     for pattern, replacement in EXPANSIONS.items():
         query = re.sub(pattern, replacement, query)
     return query
@@ -86,9 +88,12 @@ def prometheus(folder, ports):
             process.terminate()
 
 
-def test_prometheus_scrapes_every_service_and_every_panel_has_rows(kafka, topic_prefix, store, db, tmp_path):  # noqa: F811
+def test_prometheus_scrapes_every_service_and_every_panel_has_rows(kafka, topic_prefix, store, db, tmp_path):
     spec = DEMO.model_copy(update={"start": datetime.now(UTC) - timedelta(seconds=DEMO.duration_s + 10)})
     (culprit,) = write_job(spec, tmp_path / "logs").truth.culprits
+    # The simulated processes have no pids, and the process gauges count only live ones.
+    banner = f"{socket.gethostname()}:{os.getpid()}:1 [0] NCCL INFO NCCL version 2.28.9+cuda12.8\n"
+    (tmp_path / "logs" / "live.log").write_text(banner)
     with (
         Fleet(kafka, topic_prefix, tmp_path, partitions=1) as fleet,
         serving(store, ServeOptions(listen="127.0.0.1:0", token=TOKEN)) as url,

@@ -1,14 +1,19 @@
 """The pages, in Chromium."""
 
 import re
+import subprocess
+import sys
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from playwright.sync_api import expect
 
+from laterank.producers.simulator.files import write_job
+from laterank.producers.simulator.spec import JobSpec
 from laterank.web.options import ServeOptions
 from laterank.web.server import serving
-from tests.support.store import put
+from tests.support.store import SOME_TIME, put
+from tests.support.waiting import free_port, listening, wait_until
 from tests.support.web import HOSTILE, LOOPBACK, add_job, chromium
 
 expect.set_options(timeout=60_000)
@@ -93,7 +98,7 @@ def test_a_band_of_the_heat_map_opens_into_its_gpus(store, url, page):
 
     heat_map.click(position={"x": 400, "y": 6})
     expect(card(page, "Who is late")).to_contain_text("64 of 4,096 GPUs")
-    heat_map.click(position={"x": 400, "y": 4 + 5.5 * 13})
+    heat_map.click(position={"x": 400, "y": 4 + 5.5 * 5})
 
     expect(page.locator("h1")).to_have_text("n2")
 
@@ -132,3 +137,35 @@ def test_a_page_says_when_it_is_no_longer_fresh(store, page):
         page.goto(url)
         expect(page.locator("h1")).to_have_text("No job is being held up")
     expect(page.get_by_role("alert")).to_contain_text("Not up to date")
+
+
+def test_a_live_fault_appears_without_a_reload(tmp_path, db, page):
+    """A healthy job's files grow into those of a slow one, under `run --follow --serve`."""
+    spec = JobSpec(
+        duration_s=70, fault="slow_gpu", culprits=[5], onset_s=30, debug_log="none", start=SOME_TIME
+    )
+    (culprit,) = write_job(spec, tmp_path / "whole").truth.culprits
+    lines = {
+        path.name: path.read_bytes().splitlines(keepends=True) for path in (tmp_path / "whole").glob("*.log")
+    }
+    logs, healthy_lines, port = tmp_path / "logs", 50, free_port()
+    logs.mkdir()
+
+    def append(part):
+        for name, text in lines.items():
+            with (logs / name).open("ab") as file:
+                file.writelines(text[part])
+
+    append(slice(healthy_lines))
+    flags = ["--follow", "--serve", f"--listen=127.0.0.1:{port}", f"--db={db}", "--job=live"]
+    with subprocess.Popen([sys.executable, "-m", "laterank", "run", logs, *flags]) as process:
+        try:
+            wait_until(lambda: listening(port), "the dashboard")
+            page.goto(f"http://127.0.0.1:{port}/job?job=live")
+            expect(page.locator("h1")).to_have_text("Every GPU keeps pace")
+            append(slice(healthy_lines, None))
+            expect(page.locator("h1")).to_have_text(
+                f"{culprit.host} pid {culprit.pid} is keeping the job waiting"
+            )
+        finally:
+            process.terminate()

@@ -138,7 +138,7 @@ class HeatRow(BaseModel):
 class HeatMap(BaseModel):
     gpus: int
     rows: list[HeatRow]
-    # Filled where the rows are bands.
+    # Filled where the rows cover more than 32 GPUs.
     worst: list[HeatRow]
 
 

@@ -30,7 +30,7 @@ _OTHER_TOTALS = f"""
         FROM incidents WHERE {_OPEN}
     ) AS i CROSS JOIN (
         SELECT count() AS agents, count({listings.AGENT_TROUBLE}) AS troubled_agents
-        FROM agents WHERE {AT_PLACE}
+        FROM agents WHERE state != 'finished' AND {AT_PLACE}
     ) AS a"""
 
 

@@ -13,7 +13,8 @@ from laterank.web.reader import Reader, grid
 from laterank.web.scope import COLUMNS, Span, column_of, in_span
 
 MAX_ROWS = 64
-_WORST = 6
+# With more GPUs than can each have a label, the worst are listed apart.
+_LABELLED_ROWS, _WORST = 32, 6
 
 
 def natural(name: str) -> list[tuple[str, int]]:
@@ -77,5 +78,5 @@ def heat_map(scores: Scores, first: int, count: int | None) -> HeatMap:
     return HeatMap(
         gpus=total,
         rows=[scores.row(start, min(size, end - start)) for start in range(first, end, size)],
-        worst=[scores.row(index) for index in worst] if size > 1 else [],
+        worst=[scores.row(index) for index in worst] if end - first > _LABELLED_ROWS else [],
     )

@@ -4,7 +4,7 @@ from laterank.web import listings
 from laterank.web.bodies import Attempt, Host, Reading
 from laterank.web.heat import MAX_ROWS, read_scores
 from laterank.web.reader import LAST_ACTIVE, NotFound, Reader
-from laterank.web.scope import HostQuery, in_span
+from laterank.web.scope import SINCE, UNTIL, HostQuery
 
 # In a container the host in the data is not the node to drain. Either name finds the page.
 _HERE = "(host = {host:String} OR node = {host:String})"
@@ -17,11 +17,13 @@ _PLACE = f"""
 _PLACE_IN_CALLS = f"SELECT node, cluster, labels FROM calls WHERE {_HERE} LIMIT 1"
 _ATTEMPTS = f"(job, attempt) IN (SELECT job, attempt FROM members WHERE {_HERE})"
 _ACTIVITY = f"SELECT started_at AS began, {LAST_ACTIVE} AS ended FROM jobs WHERE {_ATTEMPTS}"
-_SAMPLED = "SELECT ts AS began, addMicroseconds(ts, 1) AS ended FROM node_health WHERE node = {node:String}"
+_SAMPLED = """SELECT min(ts) AS began, addMicroseconds(max(ts), 1) AS ended FROM node_health
+    WHERE node = {node:String} GROUP BY node"""
+# An agent repeats a value that has not changed only every five minutes.
 _HEALTH = f"""
     SELECT device, metric, argMax(value, ts) AS latest, argMax(text, ts) AS latest_text,
         if(count() > 1, latest - argMin(value, ts), NULL) AS change, max(ts) AS latest_ts
-    FROM node_health WHERE node = {{node:String}} AND {in_span("ts")}
+    FROM node_health WHERE node = {{node:String}} AND ts >= {SINCE} - INTERVAL 6 MINUTE AND ts < {UNTIL}
     GROUP BY device, metric ORDER BY device, metric LIMIT 2000"""
 _SUSPECTED = f"""{_HERE}
     OR arrayExists(suspect -> suspect.host = {{host:String}} OR suspect.node = {{host:String}}, suspects)"""
@@ -38,7 +40,8 @@ def host(reader: Reader, query: HostQuery) -> Host:
         named,
     )
     parameters = {**named, "node": node, "jobs": [attempt["job"] for attempt in attempts]}
-    span = reader.span(query, _ACTIVITY if attempts else _SAMPLED, parameters)
+    activity, step_us = (_ACTIVITY, attempts[0]["step_us"]) if attempts else (_SAMPLED, None)
+    span = reader.span(query, activity, parameters, step_us)
     scores = read_scores(reader, f"job IN {{jobs:Array(String)}} AND {_HERE}", parameters, span)
     # Health is sampled between jobs too, so it has a range of its own.
     health = reader.rows(_HEALTH, parameters | reader.span(query, _SAMPLED, parameters).parameters())

@@ -6,7 +6,6 @@ from typing import Any
 from laterank.diagnosis.diagnose import diagnose_job
 from laterank.diagnosis.model import Diagnosis
 from laterank.incidents import VERDICTS
-from laterank.sinks.options import StoreOptions
 from laterank.web import listings
 from laterank.web.bodies import Attempt, Bandwidth, Job, Series, Timeline
 from laterank.web.heat import heat_map, read_scores
@@ -16,7 +15,8 @@ from laterank.web.scope import AttemptQuery, JobQuery, Span, column_of, in_span
 from laterank.web.traffic import CALL_EXTENT
 
 _ATTEMPT = "job = {job:String} AND attempt = {attempt:String}"
-_WINDOW_TIMES = f"SELECT window_start AS began, window_end AS ended FROM job_windows WHERE {_ATTEMPT}"
+_WINDOW_TIMES = f"""SELECT min(window_start) AS began, max(window_end) AS ended FROM job_windows
+    WHERE {_ATTEMPT} GROUP BY job"""
 _CALL_TIMES = f"SELECT {CALL_EXTENT} FROM calls WHERE job = {{job:String}} GROUP BY job"
 _MEANS = ", ".join(f"avg({name}) AS mean_{name}" for name in Timeline.model_fields)
 _TIMELINE = f"""
@@ -40,7 +40,7 @@ def job(reader: Reader, query: JobQuery) -> Job:
     incidents = listings.incidents(
         reader, f"WHERE {_ATTEMPT} ORDER BY {listings.GRAVEST_FIRST} LIMIT 100", parameters
     )
-    span = reader.span(query, _WINDOW_TIMES if has_records else _CALL_TIMES, parameters)
+    span = reader.span(query, _WINDOW_TIMES if has_records else _CALL_TIMES, parameters, chosen["step_us"])
     parameters |= span.parameters()
     return Job(
         span=span,
@@ -57,7 +57,7 @@ def job(reader: Reader, query: JobQuery) -> Job:
 
 def diagnosis(reader: Reader, query: AttemptQuery) -> Diagnosis:
     chosen, _ = _attempts(reader, query)
-    flags = [] if reader.name == StoreOptions.model_fields["db"].default else ["--db", reader.name]
+    flags = ["--db", reader.location]
     return diagnose_job(reader, query.job, attempt=chosen["attempt"], store_flags=flags, now=reader.now())
 
 
@@ -65,7 +65,7 @@ def _attempts(reader: Reader, query: AttemptQuery) -> tuple[dict[str, Any], list
     """The attempt asked for, else the running one, else the latest of the gravest; and all of them."""
     attempts = reader.rows(
         f"""SELECT {listings.ATTEMPT_COLUMNS} FROM jobs WHERE job = {{job:String}}
-        ORDER BY attempt != {{attempt:String}}, {LAST_ACTIVE} DESC, attempt LIMIT 100""",
+        ORDER BY attempt != {{attempt:String}}, {LAST_ACTIVE} DESC, gpus DESC, attempt LIMIT 100""",
         {"job": query.job, "attempt": query.attempt},
     )
     if not attempts:

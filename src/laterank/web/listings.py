@@ -37,7 +37,9 @@ def agents(reader: Reader, condition: str, parameters: Mapping[str, Any]) -> lis
     rows = reader.rows(
         f"""SELECT node, version, state, last_seen, lag_s, files, unreadable_files, lost_bytes,
             {AGENT_TROUBLE} AS trouble
-        FROM agents WHERE {condition} ORDER BY trouble IS NULL, lag_s DESC, node LIMIT 100""",
+        FROM agents WHERE {condition}
+        ORDER BY trouble IS NULL, state = 'finished', round(lag_s) DESC, node, last_seen DESC
+        LIMIT 1 BY node, trouble, if(state = 'finished', '', agent) LIMIT 100""",
         {**parameters, "now_s": int(reader.now().timestamp())},
     )
     return [Agent(**row) for row in rows]
@@ -47,9 +49,11 @@ def events(reader: Reader, condition: str, parameters: Mapping[str, Any]) -> lis
     """Events of any time: most lines carry none, and one from the start of a job explains all of it."""
     rows = reader.rows(
         f"""SELECT kind, text AS message, count, hosts, first_host AS host, last_job AS job, last_at FROM (
-            SELECT kind, leftUTF8(message, 400) AS text, count() AS count, uniqExact(host) AS hosts,
-                min(host) AS first_host, argMax(job, read_at) AS last_job, max(ts) AS last_at
-            FROM events WHERE {condition} GROUP BY kind, text
+            SELECT kind, leftUTF8(min(message), 400) AS text, count() AS count, uniqExact(host) AS hosts,
+                argMin(host, message) AS first_host, argMax(job, read_at) AS last_job, max(ts) AS last_at
+            FROM events WHERE {condition}
+            -- Each channel's line words the same transport differently.
+            GROUP BY kind, if(kind = 'transport', detail, message)
             ORDER BY kind != 'timeout', kind IN ('version', 'transport'), last_at DESC, count DESC, text
             LIMIT 25 BY kind LIMIT 100)""",
         parameters,

@@ -1,5 +1,6 @@
 """The pages' way into the store: fixed SQL, bound parameters and a time limit."""
 
+import math
 from collections.abc import Callable, Generator, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -19,6 +20,15 @@ LAST_ACTIVE = "coalesce(ended_at, updated_at)"
 _WINDOW_LENGTH = f"""
     SELECT dateDiff('microsecond', window_start, window_end) AS window_us FROM job_windows
     WHERE ({{job:String}} = '' OR job = {{job:String}}) AND {in_span("window_start")} LIMIT 1"""
+# One clock set to next year must not drag the range away from everybody else's data.
+_EXTENT = """
+    SELECT minOrNull(began) AS first, minOrNullIf(began, ended >= newest - INTERVAL 1 HOUR) AS first_recent,
+        maxOrNull(newest) AS latest
+    FROM (
+        SELECT began, ended, coalesce(
+            maxOrNullIf(ended, toUnixTimestamp64Micro(ended) <= {{horizon_us:Int64}}) OVER (),
+            max(ended) OVER ()) AS newest
+        FROM ({}))"""
 _CALLS_WINDOW_US = 1_000_000
 
 
@@ -55,21 +65,20 @@ class Reader(Store):
         return self._reference[1]
 
     def span(
-        self, query: RangeQuery, activity: str, parameters: Mapping[str, Any], default: str = "1h"
+        self, query: RangeQuery, activity: str, parameters: Mapping[str, Any], step_us: int | None = None
     ) -> Span:
         """Places the range. `activity` is SQL whose rows say, as `began` and `ended`, when there is data."""
-        # One clock set to next year must not drag the range away from everybody else's data.
-        extent = self.rows(
-            f"""SELECT minOrNull(began) AS first, coalesce(maxOrNullIf(ended, toUnixTimestamp64Micro(ended)
-                <= {{horizon_us:Int64}}), maxOrNull(ended)) AS newest FROM ({activity})""",
-            {**parameters, "horizon_us": microseconds(self.now() + timedelta(days=1))},
-        )[0]
-        newest = extent["newest"]
+        horizon_us = microseconds(self.now() + timedelta(days=1))
+        extent = self.rows(_EXTENT.format(activity), {**parameters, "horizon_us": horizon_us})[0]
+        newest = extent["latest"]
         end = newest or self.now()
-        since, until = query.bounds(extent["first"] or end - timedelta(hours=1), end, default)
+        first = extent["first" if query.has_range else "first_recent"]
+        since, until = query.bounds(first or end - timedelta(hours=1), end)
         bounds = {"since_us": microseconds(since), "until_us": microseconds(until)}
         windows = self.rows(_WINDOW_LENGTH, {"job": parameters.get("job", ""), **bounds})
-        return cut(since, until, windows[0]["window_us"] if windows else _CALLS_WINDOW_US, newest)
+        window_us = windows[0]["window_us"] if windows else _CALLS_WINDOW_US
+        # A column shorter than the job's step could hold no record, and would show as a gap.
+        return cut(since, until, window_us * max(1, math.ceil((step_us or 0) / window_us)), newest)
 
 
 def grid(table: pa.Table, name: str, span: Span) -> NDArray[np.float64]:

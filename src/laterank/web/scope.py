@@ -82,10 +82,10 @@ class RangeQuery(Query):
     def has_range(self) -> bool:
         return any((self.since, self.until, self.last))
 
-    def bounds(self, first: datetime, newest: datetime, default: str) -> tuple[datetime, datetime]:
+    def bounds(self, first: datetime, newest: datetime) -> tuple[datetime, datetime]:
         """Counts back from the newest data, not from now, so that old logs show up too."""
         until = self.until or newest
-        last = self.last or default
+        last = self.last or "1h"
         reach = first if last == "all" else until - timedelta(seconds=int(last[:-1]) * _UNIT_S[last[-1]])
         if self.since:
             return self.since, max(until, self.since + _MICROSECOND)

@@ -13,6 +13,7 @@ const page = { job, host }[location.pathname.split("/").pop()] ?? fleet;
 const main = document.querySelector("main");
 const problem = document.querySelector("#problem");
 const [firstSource] = Object.keys(page.sources());
+const followed = new Set();
 let data = {};
 let loading = new AbortController();
 let drawPending = false;
@@ -90,6 +91,7 @@ async function follow(source, parameters, signal) {
       if (isFirst) {
         problem.hidden = true;
         showData(body);
+        for (const [later, wanted] of Object.entries(page.laterSources?.(body) ?? {})) begin(later, wanted, signal);
       }
       if (text !== previous || drawPending) draw({ force: isFirst && previous === undefined });
     }
@@ -100,13 +102,19 @@ async function follow(source, parameters, signal) {
   } while (!signal.aborted && chosen("refresh") !== "off");
 }
 
+function begin(source, parameters, signal) {
+  if (!followed.has(source)) follow(source, parameters, signal);
+  followed.add(source);
+}
+
 function start() {
+  followed.clear();
   loading.abort();
   loading = new AbortController();
   document.title = [page.crumb(), "laterank"].filter(Boolean).join(" · ");
   document.querySelector("#crumb").textContent = page.crumb();
   showChoices();
-  for (const [source, parameters] of Object.entries(page.sources())) follow(source, parameters, loading.signal);
+  for (const [source, parameters] of Object.entries(page.sources())) begin(source, parameters, loading.signal);
 }
 
 startControls({ isFleet: page === fleet });

@@ -3,8 +3,8 @@ import { el, present } from "./dom.js";
 import * as format from "./format.js";
 import * as echarts from "./vendor/echarts.esm.min.js";
 
-// The same in every job, so that a healthy one looks calm. The first warm colour is the score that pages.
-const TOP_SCORE = 0.3;
+// The same in every job, so that a healthy one looks calm. Below the floor, a score is noise.
+const SCORES = { floor: 0.02, top: 0.3 };
 const charts = new Map();
 const resizer = new ResizeObserver((entries) => entries.forEach(({ target }) => echarts.getInstanceByDom(target)?.resize()));
 
@@ -86,8 +86,8 @@ export function lines(key, span, series, { show, stacked = false, max, height = 
     grid: { left: 8, right: 16, top: 10, bottom: series.length > 1 ? 48 : 24 },
     legend: series.length > 1 || undefined,
     tooltip: { trigger: "axis", formatter },
-    xAxis: timeAxis(span, { boundaryGap: false }),
-    yAxis: axis("value", { max, splitNumber: 4, label: { formatter: show } }),
+    xAxis: timeAxis(span, { boundaryGap: false, offset: 4 }),
+    yAxis: axis("value", { max, interval: max && max / 4, splitNumber: 4, label: { formatter: show } }),
     series: series.map(({ name, values, colour: color }) => ({
       type: "line",
       name,
@@ -134,7 +134,7 @@ export function scale(from, ramp, to) {
   return el("div.scale", null, from, bar, to);
 }
 
-export const scoreScale = () => scale("0%", colours("heat"), `${format.percent(TOP_SCORE)} or more`);
+export const scoreScale = () => scale(`≤ ${format.percent(SCORES.floor)}`, colours("heat"), `≥ ${format.percent(SCORES.top)}`);
 
 /** Rows are the API's heat rows; `name` labels one, and `onRow` is told of a click. */
 export function heat(key, span, rows, { name, onRow, rowHeight, showTimes = true }) {
@@ -145,19 +145,20 @@ export function heat(key, span, rows, { name, onRow, rowHeight, showTimes = true
     const about = row.gpu_count > 1 ? `The worst of ${row.gpu_count} GPUs is ${worst}` : `pid ${row.pid} in ${row.job}`;
     return tip(name(row), `Score ${format.percent(score)} at ${format.stamp(timeOf(span, x))}`, about);
   };
+  const labelWidth = Math.min(200, innerWidth / 4);
   const bottom = showTimes ? 24 : 0;
   const label = {
-    width: 200,
+    width: labelWidth,
     overflow: "truncate",
     interval: Math.ceil(13 / rowHeight) - 1,
-    color: (_, index) => colour(rows[index]?.peak_score >= 0.05 ? "text" : "muted"),
+    color: (_, index) => colour(rows[index]?.mean_score >= SCORES.floor ? "text" : "muted"),
   };
   const option = {
-    grid: { left: 210, right: 0, top: 4, bottom, outerBoundsMode: "none" },
+    grid: { left: labelWidth + 10, right: 24, top: 4, bottom, outerBoundsMode: "none" },
     tooltip: { formatter },
     xAxis: timeAxis(span, { show: showTimes }),
     yAxis: axis("category", { data: rows.map(name), inverse: true, triggerEvent: true, label }),
-    visualMap: { show: false, min: 0, max: TOP_SCORE, inRange: { color: colours("heat") } },
+    visualMap: { show: false, min: SCORES.floor, max: SCORES.top, inRange: { color: colours("heat") } },
     series: { type: "heatmap", data: cells, progressive: 0, itemStyle: { borderColor: colour("card"), borderWidth: rowHeight > 10 ? 1 : 0 } },
   };
   const onClick = (event) => onRow(rows[event.componentType === "yAxis" ? event.dataIndex : event.value[1]]);

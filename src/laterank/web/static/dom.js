@@ -15,6 +15,8 @@ export function el(name, attributes, ...children) {
 export const present = (children) => children.flat(Infinity).filter((child) => child != null && child !== false);
 export const muted = (...children) => el("span.muted", null, children);
 export const code = (text) => el("code", null, text);
+/** Text from the command line, where backticks mark commands. */
+export const worded = (text) => text?.split("`").map((part, index) => (index % 2 ? code(part) : part));
 export const empty = (...children) => el("div.empty", null, children);
 
 export function card({ title, note, aside, width = "" }, ...children) {

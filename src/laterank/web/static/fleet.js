@@ -61,7 +61,7 @@ export default {
     const { totals } = fleet;
     const agentNote = totals.agents > fleet.agents.length && `The worst ${fleet.agents.length} of ${format.whole(totals.agents)}`;
     const agents = agentCard(fleet.agents, agentNote);
-    if (!totals.jobs) return [noJobs(fleet), totals.agents > 0 && agents];
+    if (!totals.jobs) return [noJobs(fleet), fleet.agents.length > 0 && agents];
     return [
       summary(fleet),
       fleet.incidents.length > 0 && card({ title: "Open incidents" }, incidentTable(fleet.incidents)),

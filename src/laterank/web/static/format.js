@@ -15,7 +15,7 @@ export const bytes = known((value) => scaled(value, [" B", " kB", " MB", " GB", 
 export const rate = known((value) => `${bytes(value)}/s`);
 export const gbs = known((value) => `${digits(value)} GB/s`);
 export const percent = known((share) => `${Number((100 * share).toFixed(share < 0.0995 ? 1 : 0))}%`);
-export const hours = known((value) => (value > 0 && value < 0.01 ? "<0.01" : value < 10 ? value.toFixed(2) : whole(Math.round(value))));
+export const hours = known((value) => (value > 0 && value < 0.01 ? "<0.01" : value < 100 ? value.toFixed(value < 10 ? 2 : 1) : whole(Math.round(value))));
 export const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const micros = known((value) => (value < 1e6 ? `${digits(value / 1000)} ms` : `${digits(value / 1e6)} s`));
 

@@ -1,6 +1,6 @@
 // The job page: the verdict first, then the evidence.
 import { bars, colour, heat, lines, matrix, scale, scoreScale } from "./charts.js";
-import { card, code, el, empty, figures, hero, meter, select } from "./dom.js";
+import { card, code, el, empty, figures, hero, meter, select, worded } from "./dom.js";
 import * as format from "./format.js";
 import { VERDICTS, blames, eventCard, incidentState, incidentTable, verdictBadge } from "./listings.js";
 import { RANGE, changed, choose, chosen, hostLink, hostUrl, pick } from "./location.js";
@@ -25,7 +25,7 @@ function headline({ verdict, incident }) {
 function attemptChooser({ attempt, attempts }) {
   if (attempts.length < 2) return null;
   const name = (other) => [format.stamp(other.started_at), format.count(other.gpus, "GPU"), VERDICTS[other.verdict].name].filter(Boolean).join(" · ");
-  const choices = attempts.map((other) => [other.attempt, `Attempt of ${name(other)}`]).sort((a, b) => b[1].localeCompare(a[1]));
+  const choices = attempts.map((other) => [other.attempt, `Attempt: ${name(other)}`]).sort((a, b) => b[1].localeCompare(a[1]));
   return select("Attempt", choices, attempt.attempt, (choice) => choose({ attempt: choice, first_gpu: "", gpu_count: "" }));
 }
 
@@ -57,7 +57,7 @@ function verdictCard(job, diagnosis) {
     ["Node to drain", blames(incident) && incident.node !== incident.host ? incident.node : null],
   ]);
   const top = [verdictBadge(attempt.verdict), stateOf(attempt), attemptChooser(job)];
-  return hero({ tone: VERDICTS[attempt.verdict].tone, top, title: headline(attempt), lead: incident?.summary ?? attempt.missing }, numbers);
+  return hero({ tone: VERDICTS[attempt.verdict].tone, top, title: headline(attempt), lead: incident?.summary ?? worded(attempt.missing) }, numbers);
 }
 
 function heatCard({ span, heat_map: { gpus, rows, worst } }) {
@@ -68,15 +68,16 @@ function heatCard({ span, heat_map: { gpus, rows, worst } }) {
   const onRow = (row) => (row.gpu_count > 1 ? choose({ first_gpu: row.first_gpu, gpu_count: row.gpu_count }) : location.assign(hostUrl(row.host)));
   const shown = rows.reduce((sum, row) => sum + row.gpu_count, 0);
   const whole = el("a", { href: changed({ first_gpu: "", gpu_count: "" }) }, "Show all");
-  const banded = worst.length > 0;
-  const rowHeight = banded ? 4 : rows.length > 32 ? 13 : rows.length > 16 ? 15 : 20;
+  const crowded = worst.length > 0;
+  const rowHeight = crowded ? 5 : rows.length > 16 ? 15 : 20;
+  const lineHolds = rows[0].gpu_count > 1 ? `the worst of ${rows[0].gpu_count}` : "one";
   return card(
     { ...heading, aside: scoreScale() },
     shown < gpus && el("h3", null, `${format.whole(shown)} of ${format.count(gpus, "GPU")}. `, whole),
-    banded && [
+    crowded && [
       el("h3", null, `The ${worst.length} worst GPUs`),
       heat("Worst GPUs", span, worst, { name, onRow, rowHeight: 18, showTimes: false }),
-      el("h3", null, `All ${format.count(shown, "GPU")}: each line shows the worst of ${rows[0].gpu_count}. Click one to open it.`),
+      el("h3", null, `All ${format.count(shown, "GPU")}: each line shows ${lineHolds}. Click one to open it.`),
     ],
     heat("Score by GPU and time", span, rows, { name, onRow, rowHeight }),
   );
@@ -85,33 +86,37 @@ function heatCard({ span, heat_map: { gpus, rows, worst } }) {
 function chainCard({ attempt: { incident } }) {
   const chain = incident?.evidence.chain ?? [];
   if (!chain.length) return null;
-  const step = (wait, index) => {
-    const guilty = blames(incident) && wait.host === incident.host && wait.pid === incident.pid;
-    const role = guilty ? "the culprit" : index === 0 ? "the start" : "itself held up";
-    return el(
-      `li.${guilty ? "bad" : "neutral"}`,
+  const waiting = (wait) =>
+    el(
+      "p.note",
       null,
       el("span.share", null, format.percent(wait.wait_share), meter(wait.wait_share)),
-      [hostLink(wait.host), ` pid ${wait.pid}, `, el(guilty ? "span.toned" : "span.muted", null, role)],
-      el("p.note", null, `keeps ${format.count(wait.waiters, "peer")} waiting in ${wait.op} on `, code(wait.comm)),
+      `keeps ${format.count(wait.waiters, "peer")} waiting in ${wait.op} on `,
+      code(wait.comm),
     );
+  const step = (waits, index) => {
+    const [{ host, pid }] = waits;
+    const guilty = blames(incident) && host === incident.host && pid === incident.pid;
+    const role = el(guilty ? "span.toned" : "span.muted", null, guilty ? "the culprit" : index ? "itself held up" : "the start");
+    return el(`li.${guilty ? "bad" : "neutral"}`, null, hostLink(host), ` pid ${pid}, `, role, waits.map(waiting));
   };
+  const members = [...Map.groupBy(chain, ({ host, pid }) => `${pid} ${host}`).values()];
   const note = "How the delay spreads, and the share of wall time that a waiter loses at each step.";
-  return card({ title: "Blame chain", note, width: "half" }, el("ol.chain", null, chain.map(step)));
+  return card({ title: "Blame chain", note, width: "half" }, el("ol.chain", null, members.map(step)));
 }
 
 function answersCard(diagnosis) {
   if (!diagnosis?.answers?.length) return null;
-  const answer = ({ question, answer, details }) => [el("h3", null, question), el("div", null, answer), details.map((detail) => el("p.note", null, detail))];
-  const notes = diagnosis.notes.length > 0 && [el("h3", null, "Also"), diagnosis.notes.map((note) => el("div", null, note))];
+  const answer = ({ question, answer, details }) => [el("h3", null, question), el("div", null, worded(answer)), details.map((detail) => el("p.note", null, worded(detail)))];
+  const notes = diagnosis.notes.length > 0 && [el("h3", null, "Notes"), diagnosis.notes.map((note) => el("p.note", null, worded(note)))];
   return card({ title: "Diagnosis", width: "half" }, diagnosis.answers.map(answer), notes);
 }
 
 function nextCard(diagnosis) {
   if (!diagnosis) return null;
-  if (diagnosis.error) return card({ title: "What to do next", width: "half" }, empty(diagnosis.error));
-  const steps = diagnosis.next_steps.map(({ purpose, commands }) => [el("h3", null, purpose), el("pre", null, commands.join("\n"))]);
-  return steps.length ? card({ title: "What to do next", width: "half" }, steps) : null;
+  if (diagnosis.error) return card({ title: "What to do next" }, empty(diagnosis.error));
+  const steps = diagnosis.next_steps.map(({ purpose, commands }) => el("div.step", null, el("span", null, worded(purpose)), commands.length > 0 && el("pre", null, commands.join("\n"))));
+  return steps.length ? card({ title: "What to do next" }, steps) : null;
 }
 
 function timelineCards({ span, timeline }) {
@@ -140,26 +145,26 @@ function bandwidthCard({ bandwidth: rows }) {
     { name: "Slowest communicator", values: rows.map((row) => row.slowest_gbs), colour: colour("wait") },
   ].filter(Boolean);
   const detail = (index) => `The slowest of ${rows[index].comms} is ${rows[index].slowest_comm}`;
-  const note = ["Bus bandwidth without the waiting. ", !hasBaseline && ["No baseline fits: import nccl-tests with ", code("laterank baseline add"), "."]];
+  const note = ["Bus bandwidth without the waiting. ", !hasBaseline && ["For a baseline, see ", code("laterank baseline add"), "."]];
   return card({ title: "Bandwidth against baseline", note, width: "half" }, bars("Bus bandwidth", names, series, { show: format.gbs, detail }));
 }
 
 function matrixCard({ matrix: { unit, names, flows } }) {
   const heading = { title: "Send and Recv", width: "half" };
-  if (!flows.length) return card(heading, empty("No Send between known ranks in this range. Pipelines and all-to-all show up here."));
+  if (names.length < 2) return card(heading, empty("No Send between known ranks in this range. Pipelines and all-to-all show up here."));
   const timed = flows.every((flow) => flow.busbw_gbs != null);
   const bySpeed = timed && chosen("matrix") === "speed";
   const [value, show] = bySpeed ? [(flow) => flow.busbw_gbs, format.gbs] : [(flow) => flow.bytes, format.bytes];
   const ramp = bySpeed ? [colour("bad"), colour("wait"), colour("quiet")] : [colour("line"), colour("data")];
   const describe = (flow) => [format.bytes(flow.bytes), timed && `Slowest pair: ${format.gbs(flow.busbw_gbs)}`];
   const aside = timed && select("Matrix", [["", "Bytes"], ["speed", "Bandwidth"]], chosen("matrix"), (choice) => choose({ matrix: choice }));
-  const note = `Senders down the side and receivers along the bottom, by ${{ gpu: "GPU", host: "host", hosts: "run of hosts" }[unit]}.`;
-  return card({ ...heading, note, aside }, matrix("Send and Recv", names, flows, { value, ramp, describe }), scale("0", ramp, show(Math.max(...flows.map(value)))));
+  const note = `Known senders down the side and receivers along the bottom, by ${{ gpu: "GPU", host: "host", hosts: "run of hosts" }[unit]}.`;
+  return card({ ...heading, note, aside }, el("div.square", null, matrix("Send and Recv", names, flows, { value, ramp, describe }), scale("0", ramp, show(Math.max(...flows.map(value))))));
 }
 
 /** An odd card out takes the whole width. */
 function paired(cards) {
-  const shown = cards.flat().filter(Boolean);
+  const shown = cards.filter(Boolean);
   if (shown.length % 2) shown.at(-1).classList.remove("half");
   return shown;
 }
@@ -169,17 +174,24 @@ export default {
   sources: () => ({
     job: pick([...RANGE, "job", "attempt", "first_gpu", "gpu_count"]),
     diagnosis: pick(["job", "attempt"]),
-    traffic: pick([...RANGE, "job"]),
   }),
+  // Debug logs have no durations, so volume is all that such a job can show.
+  laterSources: ({ attempt }) => (attempt.records ? {} : { traffic: pick([...RANGE, "job"]) }),
   render({ job, diagnosis, traffic }) {
     const timed = job.attempt.records > 0;
+    const [scores, transfers] = [timed && heatCard(job), paired([bandwidthCard(job), matrixCard(job)])];
+    // The evidence for the verdict comes right after it.
+    const aboutLinks = ["fabric", "slow_link"].includes(graver(job.attempt, diagnosis).verdict);
     return [
       verdictCard(job, diagnosis),
-      timed && heatCard(job),
-      paired([chainCard(job), nextCard(diagnosis), answersCard(diagnosis), bandwidthCard(job), timelineCards(job), matrixCard(job)]),
+      aboutLinks ? transfers : scores,
+      nextCard(diagnosis),
+      paired([chainCard(job), answersCard(diagnosis)]),
+      paired(timelineCards(job)),
+      aboutLinks ? scores : transfers,
       job.incidents.length > 1 && card({ title: "Incidents" }, incidentTable(job.incidents, { showJob: false })),
       eventCard(job.events),
-      trafficCards(traffic),
+      !timed && trafficCards(traffic),
     ];
   },
 };

@@ -12,19 +12,24 @@ export const VERDICTS = {
   healthy: { name: "Healthy", tone: "good" },
   insufficient_data: { name: "Too little data", tone: "neutral" },
 };
-const RESOLUTIONS = { recovered: "Recovered", job_ended: "Job ended", no_data: "Data stopped" };
+const RESOLUTIONS = { recovered: ", then recovered", job_ended: ", until the job ended", no_data: ", until the data stopped" };
 const EVENT_TONES = { timeout: "bad", version: "neutral", transport: "neutral", setting: "neutral" };
 
 export const badge = (tone, text) => el(`span.badge.${tone}`, null, text);
 export const verdictBadge = (verdict) => badge(VERDICTS[verdict].tone, VERDICTS[verdict].name);
 // An uneven workload has a slowest GPU, but no culprit.
 export const blames = (incident) => incident?.host != null && incident.verdict !== "imbalance";
-const culprit = (incident) => (blames(incident) ? [hostLink(incident.host), " ", muted(format.gpuName(incident))] : null);
+
+function culprit(incident) {
+  if (blames(incident)) return [hostLink(incident.host), " ", muted(format.gpuName(incident))];
+  const hosts = new Set(incident?.suspects.map(({ host }) => host));
+  return incident?.verdict === "slow_link" && hosts.size > 1 ? muted(`one of ${hosts.size} hosts`) : null;
+}
 
 export function incidentState(incident) {
   if (incident.resolved_at) {
     const lasted = format.duration(format.secondsBetween(incident.onset_at, incident.resolved_at));
-    return `${RESOLUTIONS[incident.resolution] ?? "Resolved"} after ${lasted}`;
+    return `Lasted ${lasted}${RESOLUTIONS[incident.resolution] ?? ""}`;
   }
   return incident.silenced ? "Open, silenced" : incident.pages ? "Open" : "Open, pages nobody";
 }
@@ -44,12 +49,13 @@ export function incidentTable(incidents, { showJob = true } = {}) {
 }
 
 export function jobTable(jobs) {
+  const attempts = Map.groupBy(jobs, ({ job }) => job);
   const most = Math.max(...jobs.map((job) => job.gpu_hours_lost ?? 0));
   const lost = ({ gpu_hours_lost: hours, verdict }) =>
     hours == null ? null : el(`span.${VERDICTS[verdict].tone}`, null, format.hours(hours), meter(hours / most));
   return table(
     [
-      ["Job", jobLink],
+      ["Job", (job) => [jobLink(job), attempts.get(job.job).length > 1 && muted(` ${job.attempt}`)]],
       ["Verdict", (job) => verdictBadge(job.verdict)],
       jobs.some((job) => blames(job.incident)) && ["Culprit", (job) => culprit(job.incident)],
       ["GPU-hours lost", lost, "number"],

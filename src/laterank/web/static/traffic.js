@@ -1,6 +1,6 @@
 // Calls, bytes and waiting, by op and by node.
 import { bars, colour, lines } from "./charts.js";
-import { card, empty, figures, meter, select, table } from "./dom.js";
+import { card, el, empty, figures, meter, select, table } from "./dom.js";
 import * as format from "./format.js";
 import { choose, chosen, hostLink } from "./location.js";
 
@@ -23,7 +23,7 @@ function callRates({ span, ops, top_nodes: nodes }) {
 }
 
 function topNodes({ top_nodes: nodes }) {
-  const share = ({ wait_share: waiting }) => (waiting == null ? null : [format.percent(waiting), meter(waiting)]);
+  const share = ({ wait_share: waiting }) => (waiting == null ? null : el("span.waiting", null, format.percent(waiting), meter(waiting)));
   const columns = [
     ["Node", (node) => hostLink(node.node)],
     ["Bytes", (node) => [format.bytes(node.bytes), meter(node.bytes / nodes[0].bytes)], "number"],
@@ -40,22 +40,25 @@ export function trafficCards(traffic) {
     return card({ title: "Traffic" }, empty(traffic.error ?? "No NCCL traffic in this range. Choose a longer one."));
   }
   const { span, ops, versions } = traffic;
+  const names = Object.keys(versions);
   const totals = figures([
     ["AllReduce calls", format.whole(ops.find(({ op }) => op === "AllReduce")?.calls ?? 0)],
     ["Bytes", format.bytes(ops.reduce((sum, op) => sum + op.bytes, 0))],
     ["NCCL processes", format.whole(traffic.processes)],
     ["Nodes", format.whole(traffic.nodes)],
-    ["NCCL versions", Object.keys(versions).join(", ") || "unknown"],
+    ["NCCL versions", names.length ? [format.whole(names.length), " ", el("span.note", null, names.join(", "))] : null],
   ]);
   const undated = traffic.undated_calls > 0 && `. ${format.count(traffic.undated_calls, "call")} without a timestamp count at the time of reading.`;
+  // A log without timestamps that was read at once has a volume, and no rate.
+  const hasRates = span.columns > 2;
   const byteRates = ops.map((op) => ({ name: op.op, values: op.bytes_per_s }));
   return [
     card({ title: "Traffic", note: [format.period(span), undated] }, totals),
     byOp("Calls by op", "Counted once for each rank", ops, { value: (op) => op.calls, show: format.compact }),
     byOp("Bytes by op", "Summed over the ranks", ops, { value: (op) => op.bytes, show: format.bytes }),
     byOp("Waiting by op", "Share of its time spent waiting for a peer", ops, { value: (op) => op.wait_share, show: format.percent, max: 1, tint: "wait" }),
-    card({ title: "Bytes per second, by op", width: "half" }, lines("Bytes per second", span, byteRates, { show: format.rate, height: 228 })),
-    callRates(traffic),
+    hasRates && card({ title: "Bytes per second, by op", width: "half" }, lines("Bytes per second", span, byteRates, { show: format.rate, height: 228 })),
+    hasRates && callRates(traffic),
     topNodes(traffic),
   ];
 }
