@@ -9,6 +9,7 @@ from laterank.incidents import Verdict
 from laterank.report import bandwidth, volume_tables
 from laterank.report.bandwidth_plots import MAX_PLOTTED_SIZES, draw_bandwidth
 from laterank.report.drawing import label
+from laterank.report.options import ReportOptions
 from laterank.report.output import Folder
 from laterank.report.page import Contents, render
 from laterank.report.ranks import Ranks
@@ -23,18 +24,21 @@ _NOUNS: dict[Source, str] = {"calls": "call", "inspector": "Inspector record"}
 _COUNTS = """SELECT (SELECT count() FROM calls WHERE job = {job:String}) AS calls,
     (SELECT count() FROM collectives WHERE job = {job:String}) AS inspector,
     (SELECT count() FROM rejects WHERE job = {job:String}) AS rejects"""
-_EVENTS = """SELECT kind, message, count() AS times, uniqExact(host) AS hosts, min(host) AS first_host
-    FROM events WHERE job = {job:String} GROUP BY kind, message
-    ORDER BY kind NOT IN ('timeout', 'warning'), times DESC, kind, message"""
-_MAX_EVENTS = 20
+# Every rank words its own link line, so routine findings are grouped by what they mean.
+_EVENTS = """SELECT kind, min(message) AS example, count() AS times, uniqExact(host) AS hosts,
+        min(host) AS first_host, count() OVER () AS kinds
+    FROM events WHERE job = {job:String} GROUP BY kind, if(kind IN ('timeout', 'warning'), message, detail)
+    ORDER BY kind NOT IN ('timeout', 'warning'), kind = 'transport', times DESC, kind, example LIMIT 20"""
 
 
-def write_report(store: Store, job: str, out: Path, prefix: str, source: Source | None) -> Verdict:
+def write_report(store: Store, job: str, out: Path, options: ReportOptions, *, kept: bool) -> Verdict:
+    """`kept` says that the store stays, so that the commands in the report can name it."""
+    prefix, source = options.prefix, options.source
     [counts] = store.rows(_COUNTS, {"job": job})
     if source and not counts[source]:
         raise BadInput(f"job {job!r} has no {_NOUNS[source]}s. Leave --source out.")
     source = source or ("calls" if counts["calls"] else "inspector")
-    diagnosis = diagnose_job(store, job)
+    diagnosis = diagnose_job(store, job, store_flags=[f"--db={store.location}"] if kept else [])
     folder = Folder(out)
     name = f"Job {label(job, 60)}"
 
@@ -50,10 +54,11 @@ def write_report(store: Store, job: str, out: Path, prefix: str, source: Source 
     basis = counted(counts[source], _NOUNS[source])
     contents = Contents(
         diagnosis=diagnosis,
+        stored=kept,
         straggler_plots=draw_stragglers(folder, store, job, name),
         bandwidth_plots=draw_bandwidth(folder, sizes),
         volume_plots=draw_volumes(folder, volumes, f"{name}, from {basis}"),
-        events=store.rows(f"{_EVENTS} LIMIT {_MAX_EVENTS}", {"job": job}),
+        events=store.rows(_EVENTS, {"job": job}),
         notes=[
             *_source_notes(counts, source, basis),
             *_rank_notes(operations.ranks, prefix),

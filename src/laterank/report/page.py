@@ -22,6 +22,8 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 @dataclass(frozen=True)
 class Contents:
     diagnosis: Diagnosis
+    # False for a report straight from files.
+    stored: bool
     # Titles by file name.
     straggler_plots: dict[str, str]
     bandwidth_plots: dict[str, str]
@@ -60,6 +62,11 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> _Markup:
     )
 
 
+def _first_rows(header: Sequence[str], rows: Sequence[Sequence[object]], total: int) -> list[_Markup]:
+    more = [_tag("p", f"And {total - len(rows):,} more.")] if total > len(rows) else []
+    return [_table(header, rows), *more]
+
+
 def _section(title: str, *children: object) -> _Markup:
     return _tag("section", _tag("h2", title), *children) if children else _Markup()
 
@@ -94,7 +101,7 @@ def render(contents: Contents, read_plot: Callable[[str], bytes]) -> str:
         _section("Suspects", *_suspects(diagnosis)),
         _section("Stragglers", *images(contents.straggler_plots)),
         _section("Evidence", *_evidence(diagnosis)),
-        _section("What to do next", *_next_steps(diagnosis)),
+        _section("What to do next", *_next_steps(diagnosis, stored=contents.stored)),
         _section("Attempts", *_attempts(diagnosis)),
         _section("Events", *_events(contents.events)),
         _section("Bandwidth", *images(contents.bandwidth_plots)),
@@ -137,9 +144,7 @@ def _suspects(diagnosis: Diagnosis) -> list[_Markup]:
         (suspect.node, suspect.host, suspect.pid, suspect.gpu, _percent(suspect.score))
         for suspect in diagnosis.suspects[:_MAX_SUSPECTS]
     ]
-    more = len(diagnosis.suspects) - len(rows)
-    table = _table(["Node", "Host", "PID", "GPU", "Wall time lost"], rows)
-    return [table, _tag("p", f"And {more:,} more.")] if more else [table]
+    return _first_rows(["Node", "Host", "PID", "GPU", "Wall time lost"], rows, len(diagnosis.suspects))
 
 
 def _evidence(diagnosis: Diagnosis) -> list[_Markup]:
@@ -156,10 +161,16 @@ def _evidence(diagnosis: Diagnosis) -> list[_Markup]:
     return [*answers, *_bullets(diagnosis.notes)]
 
 
-def _next_steps(diagnosis: Diagnosis) -> list[_Markup]:
-    return [
+def _next_steps(diagnosis: Diagnosis, *, stored: bool) -> list[_Markup]:
+    steps = [
         _tag("div", _tag("p", *_prose(step.purpose)), *(_tag("pre", command) for command in step.commands))
         for step in diagnosis.next_steps
+    ]
+    if stored or not steps:
+        return steps
+    return [
+        *steps,
+        _tag("p", *_prose("To ask more about these files, load them with `laterank run PATH` first.")),
     ]
 
 
@@ -181,8 +192,8 @@ def _events(events: list[dict[str, Any]]) -> list[_Markup]:
             event["kind"],
             f"{event['times']:,}",
             counted(event["hosts"], "host") if event["hosts"] > 1 else event["first_host"],
-            event["message"],
+            event["example"],
         )
         for event in events
     ]
-    return [_table(["Kind", "Times", "Where", "Message"], rows)] if rows else []
+    return _first_rows(["Kind", "Times", "Where", "Example"], rows, events[0]["kinds"]) if rows else []

@@ -63,17 +63,22 @@ class Ranks:
 
 
 def _groups(seats: Sequence[Seat]) -> list[str]:
-    # Before 2.16 a communicator has no id. Those of one size are one, unless a rank is claimed twice.
-    claims: dict[tuple[int, int], set[tuple[str, int, str | None]]] = defaultdict(set)
+    # A communicator has no id before 2.16, or where its INIT line is missing. Those of one size are one,
+    # unless a rank is claimed twice, a process is in it twice without a rank, or it would be overfull.
+    claims: dict[int, dict[object, set[object]]] = defaultdict(lambda: defaultdict(set))
     for seat in seats:
-        if seat.comm is None and seat.rank is not None:
-            claims[seat.nranks, seat.rank].add((seat.host, seat.pid, seat.gpu))
-    contested = {nranks for (nranks, _), holders in claims.items() if len(holders) > 1}
+        if seat.comm is None and seat.rank is None:
+            claims[seat.nranks][seat.host, seat.pid].add(seat.comm_ptr)
+        elif seat.comm is None:
+            claims[seat.nranks][seat.rank].add((seat.host, seat.pid, seat.gpu))
+    contested = {
+        nranks for nranks, held in claims.items() if len(held) > nranks or max(map(len, held.values())) > 1
+    }
 
     def group(seat: Seat) -> str:
         if seat.comm is not None:
             return seat.comm
-        if seat.rank is None or seat.nranks in contested:
+        if seat.nranks in contested:
             return f"{seat.host}:{seat.pid}/{seat.comm_ptr:#x}"
         return f"comm-of-{seat.nranks}"
 

@@ -22,7 +22,7 @@ MAX_JOBS = 50
 def write_reports(options: ReportOptions) -> Iterator[str]:
     """Yields a line for the terminal as each job is done."""
     _check_folder(options.out)
-    with _jobs(options) as (store, jobs):
+    with _jobs(options) as (store, jobs, kept):
         if len(jobs) > MAX_JOBS:
             raise BadInput(
                 f"there are {len(jobs):,} jobs, and a report takes at most {MAX_JOBS}. Name one job, or one"
@@ -31,7 +31,7 @@ def write_reports(options: ReportOptions) -> Iterator[str]:
         for job in jobs:
             folder = options.out if len(jobs) == 1 else options.out / file_name(job)
             try:
-                verdict = write_report(store, job, folder, options.prefix, options.source)
+                verdict = write_report(store, job, folder, options, kept=kept)
             except OSError as error:
                 raise _cannot_write(folder, error.strerror or str(error)) from None
             yield printable(f"{job}: {verdict}. Open {folder / 'report.html'}")
@@ -51,7 +51,8 @@ def _check_folder(out: Path) -> None:
 
 
 @contextmanager
-def _jobs(options: ReportOptions) -> Iterator[tuple[Store, list[str]]]:
+def _jobs(options: ReportOptions) -> Iterator[tuple[Store, list[str], bool]]:
+    """The store, the jobs to report on, and whether the store outlasts this command."""
     missing = [name for name in options.targets if name != "-" and not os.path.lexists(name)]
     only_paths = bool(options.targets) and not missing
     has_store = "://" in options.db or Path(options.db).is_dir()
@@ -65,7 +66,7 @@ def _jobs(options: ReportOptions) -> Iterator[tuple[Store, list[str]]]:
         with open_store(options) as store:
             stored = _stored_jobs(store)
             if not only_paths or set(options.targets) <= set(stored):
-                yield store, _chosen(options, stored, store.name)
+                yield store, _chosen(options, stored, store.name), True
                 return
     from laterank.pipeline import load
 
@@ -73,7 +74,7 @@ def _jobs(options: ReportOptions) -> Iterator[tuple[Store, list[str]]]:
         tempfile.TemporaryDirectory(prefix="laterank-report-") as scratch,
         open_store(StoreOptions(db=scratch), create=True) as store,
     ):
-        yield store, load([Path(name) for name in options.targets], store, options)
+        yield store, load([Path(name) for name in options.targets], store, options), False
 
 
 def _stored_jobs(store: Store) -> list[str]:

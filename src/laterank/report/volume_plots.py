@@ -208,7 +208,7 @@ def _p2p_matrix(figure: Figure, volumes: Volumes) -> None:
         cells = np.zeros((math.ceil(ranks / step),) * 2)
         np.maximum.at(cells, (pairs.sender // step, pairs.receiver // step), values)
         _cells(axes, cells, (ranks, ranks), 8)
-        name_ticks(axes.xaxis, pairs.names, 8)
+        name_ticks(axes.xaxis, pairs.names, 12)
         note = f" (busiest pair of each {step} by {step})" if step > 1 else ""
         axes.set(title=title + note, xlabel="Receiver")
     name_ticks(both[0].yaxis, pairs.names, 16)

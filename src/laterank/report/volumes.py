@@ -18,6 +18,8 @@ GB = 2**30
 _TIMELINE_BINS = 100
 # A float, since a corrupt size must not wrap a sum.
 _BYTES = "toFloat64(ifNull(sum(toFloat64(bytes)), 0))"
+# The order of a plot's layers, from the bottom.
+_STACKING = f"{IS_P2P}, op = 'Recv', op"
 
 
 @dataclass
@@ -152,7 +154,7 @@ def _timeline(operations: Operations) -> Timeline:
         f"""SELECT op, intDiv({axis} - {{first:Int64}}, {{width:Int64}}) AS bin, count() AS calls,
             {_BYTES} AS total
         FROM operations WHERE {axis} BETWEEN {{first:Int64}} AND {{last:Int64}}
-        GROUP BY op, bin ORDER BY op""",
+        GROUP BY op, bin ORDER BY {_STACKING}""",
         first=first,
         last=last,
         width=width,
@@ -173,8 +175,9 @@ def _round_width(least: int) -> int:
 def _sizes(operations: Operations) -> dict[str, dict[int, int]]:
     sizes: dict[str, dict[int, int]] = defaultdict(dict)
     for row in operations.rows(
-        """SELECT op, if(bytes > 0, toInt32(round(log2(roundToExp2(bytes)))) + 1, 0) AS bits, count() AS calls
-        FROM operations WHERE bytes IS NOT NULL GROUP BY op, bits ORDER BY op"""
+        f"""SELECT op, if(bytes > 0, toInt32(round(log2(roundToExp2(bytes)))) + 1, 0) AS bits,
+            count() AS calls
+        FROM operations WHERE bytes IS NOT NULL GROUP BY op, bits ORDER BY {_STACKING}"""
     ):
         sizes[row["op"]][row["bits"]] = row["calls"]
     return sizes

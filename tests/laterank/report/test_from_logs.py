@@ -117,6 +117,16 @@ def test_a_log_without_init_lines_is_reported_by_process(data, tmp_path):
     assert "NCCL_DEBUG_SUBSYS=INIT,COLL" in (tmp_path / "out/report.html").read_text()
 
 
+def test_a_report_inside_its_own_input_is_not_read_as_a_log(data, tmp_path):
+    (tmp_path / "nccl.log").write_bytes((data / "debug/pytorch-tcp.log").read_bytes())
+    out, tables = tmp_path / "out", []
+    for _ in range(2):
+        report(tmp_path, out)
+        tables.append({path.name: path.read_bytes() for path in out.glob("*.csv")})
+    assert tables[0] == tables[1]
+    assert [path for path in out.iterdir() if path.is_dir()] == []
+
+
 def test_a_missing_path_is_named(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["report", "nccl.log", "--out", "out"]) == 2

@@ -46,6 +46,12 @@ def test_communicators_without_an_id_are_one_until_a_rank_is_claimed_twice():
     assert twice.peer(twice.groups[2], 1) == "a:20/0x1/rank1"
 
 
+def test_without_init_lines_a_peer_keeps_the_number_that_the_log_gives_it():
+    ranks = Ranks([Seat("a", 10, 2, comm_ptr=1), Seat("a", 11, 2, comm_ptr=2)])
+    assert (ranks.names, ranks.peer(ranks.groups[0], 1)) == (["a:10", "a:11"], "comm-of-2/rank1")
+    assert len(set(Ranks([Seat("a", 10, 2, comm_ptr=1), Seat("a", 10, 2, comm_ptr=2)]).groups)) == 2
+
+
 @given(
     st.lists(
         st.builds(

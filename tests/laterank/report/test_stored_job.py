@@ -85,10 +85,10 @@ def test_sends_in_two_pairs_land_on_four_gpus(store, tmp_path):
 
 
 def test_a_peer_that_is_never_seen_is_not_taken_for_another_gpu(store, tmp_path):
-    put_calls(store, *({"pid": pid, "nranks": 2, "op": "Send", "peer": 1, "bytes": 8} for pid in (5, 6)))
+    put_calls(store, *({"pid": pid, "nranks": 2, "op": "Send", "peer": 1, "bytes": 8} for pid in (5, 6, 7)))
     write_tables(store, tmp_path)
     pairs = [(row["sender"], row["receiver"]) for row in read_csv(tmp_path / "x_p2p_pairs.csv")]
-    assert pairs == [("a:5", "a:5/0x1/rank1"), ("a:6", "a:6/0x1/rank1")]
+    assert pairs == [(f"a:{pid}", f"a:{pid}/0x1/rank1") for pid in (5, 6, 7)]
 
 
 def test_a_process_that_appears_midway_is_left_for_the_next_report(store, tmp_path):
