@@ -11,8 +11,9 @@ from operator import call, itemgetter
 
 from laterank.producers.sift.grammar import CALL, CALL_END, FIXED_PREFIXES, STAMP, unnamed
 
-# srun's label, if any, and the process as HOST:PID. Both are empty for a line that is no intact call.
-Caller = tuple[bytes, bytes]
+# srun's label, if any; the process as HOST:PID; and a byte if the line only repeats a call, to be left out.
+Caller = tuple[bytes, bytes, bytes]
+NOBODY: Caller = (b"", b"", b"")
 
 _TO_SHAPE = bytes.maketrans(b"123456789abcdef", b"0" * 15)
 # The fixed words that have hex digits among their letters.
@@ -20,29 +21,30 @@ _WORDS = (
     *(b" %s " % word for word in b"sendbuff recvbuff count datatype comm stream globalrank".split()),
     *(b"stdout", b"stderr", b"[default", b"[rank", b"[nranks=", b" task "),
 )
+# The tuner's and the tracer's lines can be as many as the calls.
+_ECHO = rb"NCCL CALL \w++\([0x,-]*+\)|\[0++\] NCCL INFO (?:\w++: )?0++ Byt0s -> Algo [\w {}.=]++"
 _INTACT = re.compile(
-    rb"%s(?:%s)?+(?P<process>[\w-]{1,255}+:\d{1,10}+):\d{1,10}+ \[\d{1,9}+\] NCCL INFO %s\n"
-    % (FIXED_PREFIXES, unnamed(STAMP), unnamed(CALL + CALL_END).replace(b"[A-Za-z]", rb"\w"))
+    rb"%s(?:%s)?+(?P<process>[\w-]{1,255}+:0{1,10}+):0{1,10}+ (?:\[0{1,9}+\] NCCL INFO %s|(?:%s)(?P<echo>))\n"
+    % (FIXED_PREFIXES, unnamed(STAMP), unnamed(CALL + CALL_END).replace(b"[A-Za-z]", rb"\w"), _ECHO)
 )
-_NRANKS = b"[nranks=".translate(_TO_SHAPE)
-_NO_CALLER = itemgetter(slice(0), slice(0))
+_NO_CALLER = itemgetter(slice(0), slice(0), slice(0))
 _MAX_SHAPES = 8192
 _MAX_LINE_BYTES = 1024
 
 
 class _Shapes(dict[bytes, Callable[[bytes], Caller]]):
     def __missing__(self, shape: bytes) -> Callable[[bytes], Caller]:
-        if _NRANKS not in shape or len(shape) > _MAX_LINE_BYTES:
+        if b" NCCL " not in shape or len(shape) > _MAX_LINE_BYTES:
             return _NO_CALLER
         line = shape
         for word in _WORDS:
             line = line.replace(word.translate(_TO_SHAPE), word)
         if len(self) >= _MAX_SHAPES:
             self.clear()
-        found = _INTACT.fullmatch(line)
-        getter = (
-            itemgetter(slice(*found.span("label")), slice(*found.span("process"))) if found else _NO_CALLER
-        )
+        getter = _NO_CALLER
+        if found := _INTACT.fullmatch(line):
+            echo = slice(0) if found["echo"] is None else slice(-1, None)
+            getter = itemgetter(slice(*found.span("label")), slice(*found.span("process")), echo)
         self[shape] = getter
         return getter
 

@@ -74,18 +74,22 @@ class DebugSifter:
         return {"hosts": self._hosts.state(), "held": held}
 
     def take_calls(self, text: bytes, callers: set[Caller], place: Place, lines: int, out: Collector) -> bool:
-        """Takes whole lines at once if all of them are intact calls of known processes."""
+        """Takes whole lines at once if all are intact calls of known processes, or all can be left out."""
         writers = set()
-        for label, process in callers:
+        for label, process, _ in callers:
             host, _, pid = process.partition(b":")
             if process not in self._hosts.certain or (label and not label.isdigit()):
                 return False
             writers.add((host.decode(), int(pid)))
         own = {writer for writer in writers if self._own_host in (None, writer[0])}
-        if own == writers:
-            out.sifted.writers |= own
-            out.keep("debug", text, place, lines)
-        return own == writers or not own
+        echoes = [echo for *_, echo in callers if echo]
+        if not own or len(echoes) == len(callers):
+            return True
+        if own != writers or echoes:
+            return False
+        out.sifted.writers |= own
+        out.keep("debug", text, place, lines)
+        return True
 
     def take_line(self, text: bytes, container_time: bytes, place: Place, out: Collector) -> None:
         prefixes = list(_PREFIX.finditer(text))

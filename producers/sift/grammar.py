@@ -60,7 +60,7 @@ CLOSED = {
     "rings_connected": rb"Connected all rings, use ring PXN \d GDR (?P<gdr>\d)",
     "version": (
         rb"(?P<library>[NR]CCL) version (?:: )?"
-        rb"(?P<version>\d++\.\d++\.\d++(?:\+(?:cuda|hip)\d++\.\d++|-\w{1,32}+:[0-9a-f]{7})?)"
+        rb"(?P<version>\d\d?\.\d\d?\.\d\d?(?:\+(?:cuda|hip)\d\d?\.\d|-\w{1,32}+:[0-9a-f]{7})?)"
     ),
     "peer_dead": rb"RAS declaring peer [0-9a-f.:]{1,45}+(?:<\d++>)? as DEAD",
     "keep_alive": rb"RAS keep-alive timeout (?:warning|error)",

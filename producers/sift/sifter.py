@@ -8,7 +8,7 @@ from io import BytesIO
 from itertools import groupby
 from typing import Any
 
-from laterank.producers.sift.calls import Caller, callers
+from laterank.producers.sift.calls import NOBODY, Caller, callers
 from laterank.producers.sift.debug import DebugSifter
 from laterank.producers.sift.limits import MAX_JOINED_BYTES
 from laterank.producers.sift.output import Collector, Piece, Place, Sifted
@@ -73,9 +73,9 @@ class Sifter:
     def _take_block(self, block: bytes, texts: list[bytes], place: Place, out: Collector) -> None:
         if self._idle and self._records.take_regular(block, texts, place, out):
             return
-        if b"[nranks=" not in block:
+        if b" NCCL " not in block:
             if not self._idle or any(sign in block for sign in _SIGNS):
-                self._take_each(texts, (b"", b""), place, out)
+                self._take_each(texts, NOBODY, place, out)
             return
         found = callers(block, texts)
         if self._idle and self._debug.take_calls(block, set(found), place, len(texts), out):

@@ -53,7 +53,8 @@ class Unwrapper:
         else:
             return Unwrapped(_without_noise(line), place)
         if held := self._held.pop(stream, None):
-            text, time = held.text + text, held.time
+            time = held.time
+            text = held.text if len(held.text) > MAX_JOINED_BYTES else held.text + text
         joined = Unwrapped(text[: MAX_JOINED_BYTES + 1], place, time)
         if last:
             return _whole(joined)

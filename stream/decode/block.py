@@ -32,7 +32,7 @@ class Block:
         if size > self._memory.shape[1]:
             self._memory = np.zeros((2, size + size // 4), np.uint8)
         self.text, self.shape = self._memory[:, :size]
-        target, start = memoryview(self.text), _MARGIN  # type: ignore[arg-type]
+        target, start = self.text.data, _MARGIN
         for part in parts:
             target[start : start + len(part)] = part
             start += len(part)

@@ -52,7 +52,7 @@ def has_at(text: Array, starts: Array, literal: bytes) -> Array:
 
 def decimals(text: Array, ends: Array, sizes: Array) -> Array:
     """The values of what is known to be digits: 0 for none, and modulo 2**64."""
-    word = windows(text, "<u8")[ends - 8]
+    word: Array = windows(text, "<u8")[ends - 8]
     word &= _KEEP_8.take(sizes, mode="clip")
     # Neighbouring digits merge into pairs, fours and eights, within one word.
     for mask, factor, bits in (

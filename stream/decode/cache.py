@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 _T = TypeVar("_T")
-_MAX_BYTES = 48 * 1024 * 1024
+_MAX_BYTES = 96 * 1024 * 1024
 _ENTRY_BYTES = 400
 
 

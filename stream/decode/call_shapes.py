@@ -80,13 +80,12 @@ class CallReader:
         if len(stamped):
             stamps = places[:4].take(lead_of[stamped], axis=1)
             stamps[:3] += starts[stamped]
-            ts[stamped] = _times_us(block, *stamps, source)
+            ts[stamped] = _times_us(block, stamps, source)
         return ts, starts + places[4].take(lead_of)
 
 
-def _times_us(
-    block: Block, starts: Array, ends: Array, fraction_ends: Array, digits: Array, source: Text
-) -> Array:
+def _times_us(block: Block, stamps: Array, source: Text) -> Array:
+    starts, ends, fraction_ends, digits = stamps
     kept = np.minimum(digits, 6)
     micros = buffers.decimals(block.text, fraction_ends - digits + kept, kept).view(np.int64) * _MICROS[kept]
     # With their fractions blanked, the stamps of a second are one text, which is parsed once.

@@ -147,7 +147,7 @@ class _Binder:
             comm.calls[site.op] = bases[-1] + high - low - skipped
             if last > latest:
                 process.advance(source.file_id, last)
-            if comm.rank is None and site.rank == ABSENT and process.first_time("unbound"):
+            if comm.rank is None and process.first_time("unbound") and site.rank == ABSENT:
                 origin = self._text.origin(chunk, int(offsets[low + skipped]), site.host) | {"pid": site.pid}
                 self._rare.event(origin, "setting", _UNBOUND, {"NCCL_DEBUG_SUBSYS": "INIT,COLL"})
         while waiting:
@@ -183,7 +183,7 @@ def _messages_before(
     marks = sorted(
         writers[message.writer] << 40 | message.position for message in said if message.writer in writers
     )
-    return np.searchsorted(np.array(marks, np.int64), writer_of << 40 | positions)
+    return np.asarray(np.searchsorted(np.array(marks, np.int64), writer_of << 40 | positions))
 
 
 def _calls_table(text: Text, calls: Calls, comms: list[Communicator]) -> pa.Table:

@@ -1,7 +1,5 @@
 """Inspector's records as rows of `collectives`."""
 
-from functools import lru_cache
-
 import numpy as np
 import pyarrow as pa
 import xxhash
@@ -106,17 +104,11 @@ def _merge(parts: list[Operations]) -> Operations:
     return Operations(members, wordings, buffers.join_in_order([part.columns for part in parts]))
 
 
-@lru_cache(2**16)
-def _hash(*parts: str | int) -> int:
-    return xxhash.xxh3_64_intdigest("\0".join(map(str, parts)).encode())
-
-
 def _collectives(text: Text, found: Operations) -> pa.Table:
     member_of, wording_of = found.columns["member"], found.columns["wording"]
     chunk_of = text.chunks_at(found.columns["position"])
-    hosts, pids, comms, ranks, nranks, nnodes, comm_names = zip(*found.members, strict=True)
-    job_hashes = np.array([_hash(chunk.job) for chunk in text.chunks], np.uint64)
-    member_hashes = np.array([_hash(*member[:4]) for member in found.members], np.uint64)
+    hosts, pids, comms, ranks, nranks, nnodes, comm_names, digests = zip(*found.members, strict=True)
+    jobs = np.array([xxhash.xxh3_64_intdigest(chunk.job.encode()) for chunk in text.chunks], np.uint64)
     numbers = {"pid": pids, "rank": ranks, "nranks": nranks, "nnodes": nnodes}
     return table(
         COLLECTIVES,
@@ -129,11 +121,8 @@ def _collectives(text: Text, found: Operations) -> pa.Table:
         }
         | {
             "comm": names(comms, member_of),
-            # The plugin writes this word for a communicator that has no name.
-            "comm_name": names(
-                [None if name == "unknown" else name or None for name in comm_names], member_of
-            ),
-            "member": member_hashes[member_of] ^ job_hashes[chunk_of],
+            "comm_name": names(comm_names, member_of),
+            "member": np.array(digests, np.uint64)[member_of] ^ jobs[chunk_of],
             "file_id": text.spread("file_id", np.uint64, chunk_of),
             "sample": text.spread("sample", np.float32, chunk_of),
         },

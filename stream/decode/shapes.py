@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from laterank.producers.sift import limits
 from laterank.stream.decode import buffers
@@ -20,6 +21,8 @@ from laterank.stream.decode.cache import Cache
 from laterank.stream.decode.records import ABSENT, MAX_BYTES, MAX_EXEC_US, BadLine, Record, read_record
 
 _TS_DIGITS = 16
+# The widest shape sets the cost of every line beside it. NCCL has at most 64 channels.
+_MAX_KERNELS = _MAX_PINNED = 128
 _PAIRS = rb'"\w++":(?:"[^"\\]*+"|[\d.]++)(?:,"\w++":(?:"[^"\\]*+"|[\d.]++))*+'
 _HEAD = re.compile(rb'\{"header":\{%s\},"metadata":\{%s\},"(coll|p2p)_perf":' % (_PAIRS, _PAIRS))
 _TRACE = rb',"event_trace_%s":\{%s,"kernel_events":\[(?:\{%s\},?)*+\]\}'
@@ -44,19 +47,17 @@ class Member(NamedTuple):
     nranks: int
     nnodes: int
     comm_name: str | None
+    # Of host, pid, comm and rank.
+    digest: int
 
     @classmethod
     def of(cls, record: Record) -> "Member":
         header, metadata = record.header, record.metadata
-        return cls(
-            metadata.host,
-            metadata.pid,
-            header.id,
-            header.rank,
-            header.n_ranks,
-            header.nnodes,
-            header.comm_name,
-        )
+        identity = metadata.host, metadata.pid, header.id, header.rank
+        digest = xxhash.xxh3_64_intdigest("\0".join(map(str, identity)).encode())
+        # The plugin writes this word for a communicator that has no name.
+        name = None if header.comm_name == "unknown" else header.comm_name or None
+        return cls(*identity, header.n_ranks, header.nnodes, name, digest)
 
 
 class Wording(NamedTuple):
@@ -88,7 +89,7 @@ class Operations:
     columns: dict[str, Array]
 
 
-_NOBODY = Member("", 0, "", 0, 0, 0, None)
+_NOBODY = Member("", 0, "", 0, 0, 0, None, 0)
 _NO_SHAPE = _Shape(Wording("", None, None, None), (0,) * 2 * len(_FIELDS), (), ())
 
 
@@ -201,11 +202,14 @@ def _prove_body(body: bytes) -> _Shape | None:
     fields = [spans.get(name, (0, 0)) for name in _FIELDS]
     times = [kernel.span(group) for kernel in kernels for group in (1, 2)]
     fixed = _FREE_NUMBER.sub(lambda number: b" " * len(number[0]), body)
+    pinned = list(re.finditer(rb"\d", fixed))
+    if len(kernels) > _MAX_KERNELS or len(pinned) > _MAX_PINNED:
+        return None
     return _Shape(
         Wording(operation.op, operation.timing, operation.algo, operation.proto),
         tuple(value for start, end in fields for value in (end, end - start)),
         tuple(value for start, end in times for value in (end, end - start)),
-        tuple(value for digit in re.finditer(rb"\d", fixed) for value in (digit.start(), digit[0][0])),
+        tuple(value for digit in pinned for value in (digit.start(), digit[0][0])),
     )
 
 
@@ -244,14 +248,14 @@ def _numbers(
     peer[peer_digits == 0] = ABSENT
 
     queue_us, dump_delay_us = np.full((2, len(bodies)), ABSENT)
-    if any(shape.kernels for shape in shapes):
-        kernels = _padded([shape.kernels for shape in shapes], (0, 0)).T.take(shape_of, axis=1)
-        times = buffers.decimals(text, kernels[::2] + bodies, kernels[1::2])
+    if len(traced := np.flatnonzero(np.array([bool(shape.kernels) for shape in shapes])[shape_of])):
+        kernels = _padded([shape.kernels for shape in shapes], (0, 0)).T.take(shape_of[traced], axis=1)
+        times = buffers.decimals(text, kernels[::2] + bodies[traced], kernels[1::2])
         # Less one, the zeros of channels that were not read become the largest values.
         start = ((times[::2] - np.uint64(1)).min(axis=0) + np.uint64(1)).view(np.int64)
         stop = times[1::2].max(axis=0).view(np.int64)
-        enqueued = field(b"start_ts")[0]
-        queue_us = np.where((start > 0) & (enqueued > 0), start - enqueued, ABSENT)
-        dump_delay_us = np.where(stop > 0, ts - stop, ABSENT)
+        enqueued = field(b"start_ts")[0][traced]
+        queue_us[traced] = np.where((start > 0) & (enqueued > 0), start - enqueued, ABSENT)
+        dump_delay_us[traced] = np.where(stop > 0, ts[traced] - stop, ABSENT)
     columns = {"seq": field(b"sn")[0], "bytes": size, "exec_us": exec_us, "peer": peer}
     return columns | {"queue_us": queue_us, "dump_delay_us": dump_delay_us}

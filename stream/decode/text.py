@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +15,7 @@ from laterank.stream.decode.buffers import Array
 from laterank.stream.decode.columns import names
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     """A chunk, and where its text lies in its frame's."""
 
     chunk: Chunk

@@ -1,0 +1,106 @@
+"""What must hold for any input. bench/fuzz.py tries many more cases."""
+
+import json
+from unittest import mock
+
+import pytest
+
+from bench import fuzz
+from laterank.stream.decode import debug, inspector, text
+from laterank.stream.decode.decoder import Decoder
+from tests.support.formats import (
+    DEBUG_LOG,
+    INSPECTOR_LOG,
+    TS_US,
+    as_lists,
+    call,
+    frames_of,
+    info,
+    jsonl,
+    read,
+    record,
+    trace,
+)
+
+LOG = b"".join(
+    [
+        b"size 64 sum" + DEBUG_LOG,
+        INSPECTOR_LOG,
+        jsonl({"coll_perf": record()["coll_perf"]}),
+        json.dumps(record(), indent=1).encode() + b"\n",
+        b"2026-03-02T10:15:01Z stdout P " + call()[:50] + b"\n2026-03-02T10:15:01Z stdout F " + call()[50:],
+        call()[:90] + call(pid=1) + "größe\n".encode() + call()[:-1],
+    ]
+)
+
+
+def test_input_cut_at_any_byte_gives_the_same_rows():
+    whole = read(LOG)
+    assert all(whole.values())
+    # A tailer hands over whole lines, so most cuts give the same frames.
+    results = {}
+    for cut in range(len(LOG) + 1):
+        frames = frames_of(LOG[:cut], LOG[cut:])
+        results.setdefault(repr(frames), frames)
+    for frames in results.values():
+        assert as_lists(*map(Decoder().decode, ([frame] for frame in frames))) == whole
+
+
+def test_rows_do_not_depend_on_the_size_of_a_block(monkeypatch):
+    whole = read(LOG * 3)
+    monkeypatch.setattr(text, "BLOCK_BYTES", 300)
+    assert read(LOG * 3) == whole
+
+
+def test_files_batched_together_give_their_own_rows():
+    logs = [DEBUG_LOG + INSPECTOR_LOG + b"[2026-03-02 10:15:01] " + call()] * 3
+    zones = ("UTC", "Asia/Tokyo", "America/Lima")
+    files = [
+        frames_of(log, job=zone, file_id=n, time_zone=zone)
+        for n, (log, zone) in enumerate(zip(logs, zones, strict=True))
+    ]
+    together = as_lists(Decoder().decode([frame for frames in files for frame in frames]))
+    assert together == as_lists(*(Decoder().decode(frames) for frames in files))
+
+
+@pytest.mark.parametrize("seed", range(0, 300, 100))
+def test_fast_and_careful_readers_agree_on_damaged_logs_however_cut(seed):
+    corpora = [fuzz.invented_lines()]
+    for number in range(seed, seed + 100):
+        fuzz.check(*fuzz.case(number, corpora))
+
+
+def test_regular_lines_never_reach_the_careful_readers():
+    records = [
+        record(coll_sn=10**9, coll_algo="RING", coll_proto="LL128", coll_user_tag="7"),
+        record(kind="p2p", p2p_msg_size_bytes=2**64 - 1),
+        record(**trace(TS_US - 9, [(0, 0), (TS_US - 8, TS_US - 1)])),
+    ]
+    calls = [
+        b"[2026-03-02 10:15:01.123]" + call("Send", end=" task 1 globalrank 1"),
+        b"2026-03-02T10:15:01Z stdout F [default0]:" + call().replace(b"0x7f10a0000000", b"(nil)"),
+    ]
+    with (
+        mock.patch.object(inspector, "read_record", side_effect=AssertionError),
+        mock.patch.object(debug, "WRITER", None),
+    ):
+        rows = read(jsonl(*records) + b"".join(calls) * 3)
+    assert (len(rows["collectives"]), len(rows["calls"])) == (3, 6)
+
+
+ECHO = info("AllReduce: 4096 Bytes -> Algo RING proto LL channel{Lo..Hi}={0..1}")
+P2P = jsonl(record(kind="p2p"))
+AWKWARD = {
+    "a leading zero in a known shape": P2P + P2P.replace(b'_us":230', b'_us":030'),
+    "another digit in a key": P2P + P2P.replace(b"p2p_sn", b"p3p_sn"),
+    "a key that stands twice": P2P.replace(b"}}", b',"p2p_sn":9}}'),
+    "two timestamps": P2P.replace(b"4711}", b'4711,"dump_timestamp_us":1772446501000000}'),
+    "a hex digit in a count": call() * 3 + call(count="1a24"),
+    "echoes between calls": (call() + ECHO + b"gpu-a01:4711:4711 NCCL CALL ncclGroupEnd()\n") * 3,
+    "an RCCL call that lost its rank": call(end=" task 0 globalrank 1") + call(end=" task 0 glo"),
+}
+
+
+@pytest.mark.parametrize("log", AWKWARD.values(), ids=AWKWARD)
+def test_awkward_cases_and_the_fuzzers_finds(log):
+    fuzz.check(log, [index + 1 for index, byte in enumerate(log) if byte == ord("\n")])
