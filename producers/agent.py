@@ -160,8 +160,8 @@ class Agent:
             log.warning("%s Waiting for it.", tailer.no_data_message())
             self._said = set(tailer.problems[:1])
         self._say_problems()
-        if metrics := self._metrics:
-            tailer.supervised(lambda: metrics.list_processes(tailer.live_processes(), tailer.processes))
+        if self._metrics:
+            self._metrics.list_processes(tailer.roster.live_processes(), tailer.roster.processes)
 
     def _say_problems(self) -> None:
         problems = self._tailer.problems

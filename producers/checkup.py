@@ -38,15 +38,17 @@ def check_files(paths: Sequence[Path], options: SourceOptions, now_s: float) -> 
             for frame in tailer.poll():
                 survey(frame, jobs)
                 text_bytes += len(frame.text)
-        files = tailer.files
+        files = [
+            (file.source.path, file.source.size_bytes, bool(file.origin)) for file in tailer.roster.job_of
+        ]
         useful = sum(has_nccl for _, _, has_nccl in files)
         found = [
             Finding("ok" if useful else "note", f"{counted(len(files), 'file')}, {useful:,} with NCCL text.")
         ]
         if not tailer.finished:
             found.append(Finding("note", f"Only the first {size(_MOST_TEXT_BYTES)} of text were looked at."))
-        found += [Finding("fault", problem) for problem in tailer.faults]
-        found += [Finding("note", problem) for problem in tailer.passed_over]
+        found += [Finding("fault", problem) for problem in tailer.roster.problems(faults=True)]
+        found += [Finding("note", problem) for problem in tailer.roster.problems(faults=False)]
     if empty := [
         Path(path).name for path, size_bytes, _ in files if not size_bytes and host_in_file_name(path)
     ]:

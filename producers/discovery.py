@@ -19,7 +19,7 @@ _STORE_MARKER = "laterank-store"
 _MAX_DEPTH = 32
 # Of many folders, those that have been quiet are looked at less often. Each is listed afresh now and then.
 _MANY_FOLDERS = 100
-_QUIET_AFTER_S, _QUIET_INTERVAL_S, _RELIST_S = 10.0, 3.0, 120.0
+_QUIET_AFTER_S, _QUIET_INTERVAL_S, _RELIST_S = 4.0, 4.0, 120.0
 # A change this soon after the last one may leave the folder's coarse mtime as it is.
 _MTIME_STEP_S = 2.0
 

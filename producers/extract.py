@@ -82,8 +82,11 @@ class Extractor:
 
     def finish(self, into: Extracted) -> None:
         """Gives what the end of the file would. Works on a copy, as the writer may yet complete the line."""
+        last = self._cutter.unfinished()
+        if not last and not self._sifter.state():
+            return
         ending = Extractor(self._own_host, self._sample, self.state())
-        if last := self._cutter.unfinished():
+        if last:
             ending._take(last, into)
         ending._keep(ending._sifter.finish(), ending._identity.file_id, into, 0)
         self.progress.last_ts_us = ending.progress.last_ts_us

@@ -13,7 +13,7 @@ from laterank.producers.processes import Writers
 # with no writer known to live.
 RETIRE_AFTER_EXIT_S = 3.0
 RETIRE_AFTER_IDLE_S = 600.0
-_REPORT_WRITERS_S = 2.0
+_REPORT_WRITERS_S = _ALERT_S = 2.0
 # Several ranks' files may have been joined end to end, and time then starts over in the middle. The mark
 # waits for the end of such a file, unless that would make the stages hold more records than this.
 _JOINED_BYTES = 1 << 30
@@ -35,7 +35,7 @@ class Job:
         self.writers = writers
         # Each with the rank under which it waits to be read, if it does.
         self.files: dict[LogFile, _Rank | None] = {}
-        self.checked_s = -math.inf
+        self.checked_s = 0.0
         self.grew_s = -math.inf
         # Marks are sent from the first NCCL text, before which the name is only a guess, up to END_US.
         self.announced = False
@@ -72,8 +72,12 @@ class Job:
             heapq.heappop(self._queue)
         return None
 
-    def is_idle(self, now_s: float) -> bool:
-        return now_s - self.grew_s > IDLE_AFTER_S and not self.writers.any_alive()
+    def is_due(self, now_s: float, longest_interval_s: float) -> bool:
+        """The longer a job has been quiet, with no writer known to live, the less often it is looked at."""
+        interval_s = min(self.checked_s - self.grew_s - _ALERT_S, longest_interval_s)
+        return (
+            not 0 <= now_s - self.checked_s < interval_s or bool(self.next_file()) or self.writers.any_alive()
+        )
 
     def mark_of_backlog(self) -> JobMark:
         """Without following, a file at its end holds nothing back."""

@@ -154,7 +154,7 @@ class LogFile:
         try:
             if self.refusal:
                 source.peek(1)  # Only a rewrite makes it worth reading again.
-                self.pending = False
+                self.pending, self.error = False, None
                 return 0
             if unpacker.hungry:
                 data, at_end = source.peek(

@@ -19,6 +19,7 @@ _KERNEL_THREAD = 0x00200000
 _HOST_PID_NAMESPACE = "pid:[4026531836]"
 # Start times are coarse, and a file server's clock is not this machine's.
 _START_SLACK_S = 2.0
+_HUNG_AFTER_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,9 @@ class Owner:
 
 
 class ProcessTable:
-    def __init__(
-        self, disk: Disk, node: str | None, proc: Path = Path("/proc"), hostname: str | None = None
-    ) -> None:
-        self._disk, self._proc = disk, proc
+    def __init__(self, node: str | None, proc: Path = Path("/proc"), hostname: str | None = None) -> None:
+        self._proc = proc
+        self._guard = Disk([str(proc)], _HUNG_AFTER_S)
         self.hostname = short_host(hostname or socket.gethostname())
         self._local_hosts = {self.hostname, short_host(node or self.hostname)}
         # The pid that each process in a container knows itself by; None for the others.
@@ -137,14 +137,14 @@ class ProcessTable:
 
     def _text(self, pid: int, name: str) -> str:
         path = self._proc / str(pid) / name
+        data: list[bytes] = []
         try:
             # These two wait for the process's memory lock, which a hung GPU driver can hold for good.
-            data = (
-                self._disk.call(str(path), path.read_bytes)
-                if name in ("environ", "maps")
-                else path.read_bytes()
-            )
-            return data.decode(errors="replace")
+            if name in ("environ", "maps"):
+                self._guard.supervise(lambda: data.append(self._guard.call(str(path), path.read_bytes)))
+            else:
+                data.append(path.read_bytes())
+            return b"".join(data).decode(errors="replace")
         except OSError:
             return ""
 

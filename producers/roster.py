@@ -10,7 +10,7 @@ from laterank.producers.disk import Disk, FileKey, is_within
 from laterank.producers.jobs import Job
 from laterank.producers.logfile import LogFile, Origin
 from laterank.producers.options import SourceOptions
-from laterank.producers.processes import ProcessTable, Writer, Writers
+from laterank.producers.processes import Process, ProcessTable, Writer, Writers
 from laterank.producers.sources import FileSource, PipeSource
 from laterank.wording import printable
 
@@ -23,11 +23,13 @@ class Roster:
         roots: Sequence[str],
         options: SourceOptions,
         disk: Disk,
-        processes: ProcessTable,
         state: dict[str, Any],
     ) -> None:
-        self._options, self._disk, self._processes = options, disk, processes
-        self._own_host = names.short_host(options.node or processes.hostname) if options.own_files else None
+        self._options, self._disk = options, disk
+        self.processes = ProcessTable(options.node)
+        self._own_host = (
+            names.short_host(options.node or self.processes.hostname) if options.own_files else None
+        )
         self.discovery = Discovery(roots, disk)
         self.jobs: dict[str, Job] = {}
         self.job_of: dict[LogFile, Job] = {}
@@ -48,6 +50,7 @@ class Roster:
         return self._lost_bytes + sum(file.lost_bytes for file in self.job_of)
 
     def problems(self, faults: bool) -> list[str]:
+        """What could not be read, or else what was left out on purpose, such as binary files and links."""
         errors = {
             path: f"it cannot be read: {error.strerror}" for path, error in self.discovery.errors().items()
         }
@@ -56,6 +59,10 @@ class Roster:
             if (cause := file.problem()) and file.unreadable == faults:
                 causes[file.source.path] = cause
         return [f"{printable(path)}: {cause}." for path, cause in causes.items()]
+
+    def live_processes(self) -> set[Process]:
+        sightings = (sighting for job in self.jobs.values() for sighting in job.writers.sightings.values())
+        return {sighting.process for sighting in sightings if sighting.fate == "alive" and sighting.process}
 
     def add_standard_input(self, now_s: float, wait: bool) -> None:
         source = PipeSource(sys.stdin.fileno(), now_s, wait)
@@ -90,7 +97,7 @@ class Roster:
                 del job.files[file]
             name = file.origin.job if file.origin else self._named_job(file) or self._folder_job(file)
             if name not in self.jobs:
-                self.jobs[name] = Job(name, Writers(self._processes))
+                self.jobs[name] = Job(name, Writers(self.processes))
             job = self.job_of[file] = self.jobs[name]
         job.update(file)
         return job
@@ -102,8 +109,8 @@ class Roster:
         if not file.origin:
             origin = Origin(self._named_job(file) or "", {"namespace": pod.namespace} if pod else {}, True)
             for writer in sorted(writers):
-                if process := self._processes.find(writer, file.grew_s, now_s, pod_uid):
-                    owner = self._processes.owner(process)
+                if process := self.processes.find(writer, file.grew_s, now_s, pod_uid):
+                    owner = self.processes.owner(process)
                     origin.job = origin.job or names.job_in_cgroup(owner.cgroup, writer[0]) or ""
                     origin.labels |= {} if pod else owner.labels
                     break
@@ -118,7 +125,7 @@ class Roster:
 
     def node_of(self, file: LogFile) -> str | None:
         """The machine to drain for this file's lines, where that is known."""
-        here = self._options.node or self._processes.hostname
+        here = self._options.node or self.processes.hostname
         if pod := names.pod_of(file.source.path):
             # An MPI launcher's log holds the output of workers on other machines.
             relays = "-launcher" in pod.name or len({host for host, _ in file.writers}) > 1

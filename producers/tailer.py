@@ -4,7 +4,6 @@ import math
 import os
 import sys
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,6 @@ from laterank.producers.jobs import Job
 from laterank.producers.logfile import IDLE_AFTER_S, LogFile
 from laterank.producers.options import SourceOptions
 from laterank.producers.outbox import Outbox
-from laterank.producers.processes import Process, ProcessTable
 from laterank.producers.roster import Roster
 from laterank.producers.sources import FileSource
 from laterank.wording import listed, printable
@@ -29,14 +27,14 @@ from laterank.wording import listed, printable
 HUNG_AFTER_S, HUNG_IN_BACKLOG_AFTER_S = 5.0, 60.0
 _HEARTBEAT_S = 4.0
 # A job's files are kept within about this many bytes of being in step, by reads within these bounds.
-_STEP_BYTES = 8 << 20
-_FIRST_SLICE_BYTES, _LEAST_SLICE_BYTES, _MOST_SLICE_BYTES = 8 << 10, 16 << 10, 1 << 20
+_STEP_BYTES = 32 << 20
+_FIRST_SLICE_BYTES, _LEAST_SLICE_BYTES, _MOST_SLICE_BYTES = 8 << 10, 64 << 10, 1 << 20
 # What a read costs even when it finds nothing.
 _READ_COST_BYTES = 1 << 10
 # A followed file that has waited this many polls is read out of turn.
 _OVERDUE_POLLS = 4
 # Where there are many files, idle jobs are looked at less often.
-_IDLE_CHECKS_PER_S, _LONGEST_IDLE_INTERVAL_S = 300, 3.0
+_IDLE_CHECKS_PER_S, _LONGEST_IDLE_INTERVAL_S = 250, 4.0
 
 
 class Tailer:
@@ -57,9 +55,8 @@ class Tailer:
         self._resumable = state is not None
         self._roots = list(dict.fromkeys(os.path.abspath(path) for path in paths if str(path) != "-"))  # noqa: PTH100
         self._disk = Disk(self._roots, HUNG_AFTER_S if follow else HUNG_IN_BACKLOG_AFTER_S)
-        self.processes = ProcessTable(self._disk, options.node)
-        self._roster = Roster(self._roots, options, self._disk, self.processes, state or {})
-        self.node = options.node or self.processes.hostname
+        self.roster = Roster(self._roots, options, self._disk, state or {})
+        self.node = options.node or self.roster.processes.hostname
         digest = xxhash.xxh3_64_hexdigest(
             os.fsencode(name or "\0".join([*sorted(self._roots), options.job or ""]))
         )
@@ -80,13 +77,13 @@ class Tailer:
                 raise BadInput(
                     "- means standard input, but nothing is piped to it. Pipe a log, or name a file."
                 )
-            self._roster.add_standard_input(clock(), wait=not follow)
+            self.roster.add_standard_input(clock(), wait=not follow)
         if not follow:
             self._find_all()
 
     @property
     def bytes_total(self) -> int:
-        return self.bytes_read + sum(file.unread_bytes for file in self._roster.job_of)
+        return self.bytes_read + sum(file.unread_bytes for file in self.roster.job_of)
 
     @property
     def lines_shipped(self) -> int:
@@ -98,23 +95,9 @@ class Tailer:
         return max(0.0, self._clock() - self._caught_up_s)
 
     @property
-    def faults(self) -> list[str]:
-        """What could not be read, and why."""
-        return self._roster.problems(faults=True)
-
-    @property
-    def passed_over(self) -> list[str]:
-        """What was left out on purpose, such as binary files and links, and why."""
-        return self._roster.problems(faults=False)
-
-    @property
     def problems(self) -> list[str]:
-        return self.faults + self.passed_over
-
-    @property
-    def files(self) -> list[tuple[str, int, bool]]:
-        """Each file's path and size, and whether it holds NCCL text."""
-        return [(file.source.path, file.source.size_bytes, bool(file.origin)) for file in self._roster.job_of]
+        """Each file that was not read in full, with the cause."""
+        return self.roster.problems(faults=True) + self.roster.problems(faults=False)
 
     def no_data_message(self) -> str:
         """What to say when no NCCL text has turned up."""
@@ -127,21 +110,9 @@ class Tailer:
             "write it, and `laterank doctor PATH` looks closer."
         )
 
-    def live_processes(self) -> list[Process]:
-        sightings = (
-            sighting for job in self._roster.jobs.values() for sighting in job.writers.sightings.values()
-        )
-        return list(
-            {sighting.process for sighting in sightings if sighting.fate == "alive" and sighting.process}
-        )
-
-    def supervised(self, work: Callable[[], None]) -> None:
-        """Runs work that reads the process table, between polls, without the risk of hanging on it."""
-        self._disk.supervise(work)
-
     def state(self) -> dict[str, Any]:
         """JSON that resumes after the frames returned so far."""
-        return self._roster.state()
+        return self.roster.state()
 
     def poll(self) -> list[Frame]:
         now_s = self._clock()
@@ -161,7 +132,7 @@ class Tailer:
 
         def work() -> None:
             self._look(self._clock())
-            for file in self._roster.job_of:
+            for file in self.roster.job_of:
                 if file.pending:
                     file.hold()
 
@@ -173,14 +144,14 @@ class Tailer:
 
     def _find_all(self) -> None:
         # A scan that meets a hung mount is abandoned, and the next goes round it.
-        while not self._disk.supervise(lambda: self._roster.scan(self._clock())):
+        while not self._disk.supervise(lambda: self.roster.scan(self._clock())):
             pass
-        for path, error in self._roster.discovery.errors().items():
+        for path, error in self.roster.discovery.errors().items():
             if path in self._roots:
                 raise BadInput(
                     f"cannot read {printable(path)}: {error.strerror}. Check the path and its permissions."
                 )
-        self._busy = dict.fromkeys(self._roster.jobs.values())
+        self._busy = dict.fromkeys(self.roster.jobs.values())
 
     def _work(self, now_s: float) -> None:
         budget_bytes = self._poll_bytes
@@ -197,11 +168,7 @@ class Tailer:
             elif budget_bytes <= 0:
                 return
             else:
-                share_bytes = min(
-                    max(min(_STEP_BYTES // len(job.files), self._poll_bytes // 2), _LEAST_SLICE_BYTES),
-                    _MOST_SLICE_BYTES,
-                )
-                work_bytes = self._read(file, share_bytes if file.opened else _FIRST_SLICE_BYTES, now_s)
+                work_bytes = self._read(file, self._slice_bytes(job, file), now_s)
                 job.read_bytes += work_bytes
                 budget_bytes -= work_bytes + _READ_COST_BYTES
                 if self._follow:
@@ -210,46 +177,51 @@ class Tailer:
                     return
         self.idle = True
 
+    def _slice_bytes(self, job: Job, file: LogFile) -> int:
+        if not file.opened:
+            return _FIRST_SLICE_BYTES
+        share_bytes = max(_STEP_BYTES // len(job.files), _LEAST_SLICE_BYTES)
+        return min(share_bytes, _MOST_SLICE_BYTES, self._poll_bytes // 2)
+
     def _look(self, now_s: float) -> None:
         self._looked_s = now_s
-        roster = self._roster
+        roster = self.roster
         roster.scan(now_s)
         idle_interval_s = min(len(roster.job_of) / _IDLE_CHECKS_PER_S, _LONGEST_IDLE_INTERVAL_S)
         for job in list(roster.jobs.values()):
-            if 0 <= now_s - job.checked_s < idle_interval_s and not job.next_file() and job.is_idle(now_s):
-                continue
-            # Writers first: a process seen to have exited has written all that it ever will.
-            job.writers.check(now_s)
+            if job.is_due(now_s, idle_interval_s):
+                self._look_at(job, now_s)
+
+    def _look_at(self, job: Job, now_s: float) -> None:
+        # Writers first: a process seen to have exited has written all that it ever will.
+        job.writers.check(now_s)
+        for file in list(job.files):
+            file.check(now_s)
+            if file.pending:
+                job.update(file)
+            elif file.gone and (now_s - file.grew_s > IDLE_AFTER_S or not file.is_open()):
+                self._finish(file, now_s)
+                self.roster.drop(file)
+            elif file.is_ready_to_finish(now_s):
+                self._finish(file, now_s)
+        if job.announced and not job.retired and job.is_over(now_s):
             for file in list(job.files):
-                file.check(now_s)
-                if file.pending:
-                    job.update(file)
-                elif file.gone and (now_s - file.grew_s > IDLE_AFTER_S or not file.is_open()):
-                    self._finish(file, now_s)
-                    roster.drop(file)
-                elif file.is_ready_to_finish(now_s):
-                    self._finish(file, now_s)
-            if job.announced and not job.retired and job.is_over(now_s):
-                for file in list(job.files):
-                    self._finish(file, now_s)
-                job.retired = True
-            job.checked_s = now_s
-            self._unmarked[job] = None
-            if job.next_file():
-                self._busy[job] = None
+                self._finish(file, now_s)
+            job.retired = True
+        job.checked_s = now_s
+        self._unmarked[job] = None
+        if job.next_file():
+            self._busy[job] = None
 
     def _read_overdue(self, now_s: float) -> int:
         """Gives up to a quarter of a poll to the files that have waited longest, so that none starves."""
         waiting = [file for job in self._busy for file in job.files if file.pending and file.opened]
-        overdue = deque(sorted(waiting, key=lambda file: file.served_poll))
+        share_bytes = max(self._poll_bytes // 4 // max(1, len(waiting)), _FIRST_SLICE_BYTES)
         spent_bytes = 0
-        share_bytes = max(self._poll_bytes // 4 // max(1, len(overdue)), _LEAST_SLICE_BYTES)
-        while (
-            overdue
-            and self._polls - overdue[0].served_poll > _OVERDUE_POLLS
-            and spent_bytes < self._poll_bytes // 4
-        ):
-            spent_bytes += self._read(overdue.popleft(), share_bytes, now_s) + _READ_COST_BYTES
+        for file in sorted(waiting, key=lambda file: file.served_poll):
+            if self._polls - file.served_poll <= _OVERDUE_POLLS or spent_bytes >= self._poll_bytes // 4:
+                break
+            spent_bytes += self._read(file, share_bytes, now_s) + _READ_COST_BYTES
         return spent_bytes
 
     def _read(self, file: LogFile, want_bytes: int, now_s: float) -> int:
@@ -279,9 +251,9 @@ class Tailer:
         self.revision += 1
         has_text = bool(extracted.pieces or extracted.refusals)
         if has_text:
-            origin = self._roster.settle_origin(file, extracted.writers, now_s)
-            self._outbox.add(extracted, origin, file.source.path, self._roster.node_of(file))
-        job = self._roster.place(file)
+            origin = self.roster.settle_origin(file, extracted.writers, now_s)
+            self._outbox.add(extracted, origin, file.source.path, self.roster.node_of(file))
+        job = self.roster.place(file)
         self._unmarked[job] = None
         if has_text:
             job.revive()
@@ -299,13 +271,13 @@ class Tailer:
         if mark and mark.event_us == END_US:
             job.announced, job.retired = False, True
         if not job.files and not job.announced:
-            self._roster.jobs.pop(job.name, None)
+            self.roster.jobs.pop(job.name, None)
         return mark
 
     def _heartbeat(self, now_s: float) -> Heartbeat:
         self._beat_s = now_s
-        files = self._roster.job_of
-        errors = self._roster.discovery.errors().values()
+        files = self.roster.job_of
+        errors = self.roster.discovery.errors().values()
         return Heartbeat(
             node=self.node,
             version=__version__,
@@ -313,7 +285,7 @@ class Tailer:
             files=sum(file.origin is not None for file in files),
             unreadable_files=sum(file.unreadable for file in files)
             + sum(not isinstance(error, FileNotFoundError) for error in errors),
-            lost_bytes=self._roster.lost_bytes,
+            lost_bytes=self.roster.lost_bytes,
             finished=self.finished,
             cluster=self._options.cluster,
             labels=self._options.labels,

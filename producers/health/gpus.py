@@ -17,19 +17,27 @@ _THROTTLE_REASONS = {
 }
 
 
-def open_nvml() -> Any | None:
+def import_nvml() -> Any | None:
     try:
         import pynvml
     except ImportError:
         return None
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return None
     return pynvml
 
 
-def read_gpus(nvml: Any) -> Iterator[HealthSample]:
+def read_gpus(nvml: Any) -> list[HealthSample]:
+    """Holds NVML only while reading: an open client would keep the operator from resetting a GPU."""
+    try:
+        nvml.nvmlInit()
+    except nvml.NVMLError:  # No driver, or not yet.
+        return []
+    try:
+        return list(_readings(nvml))
+    finally:
+        _ask(nvml, nvml.nvmlShutdown)
+
+
+def _readings(nvml: Any) -> Iterator[HealthSample]:
     for index in range(_ask(nvml, nvml.nvmlDeviceGetCount) or 0):
         try:
             gpu = nvml.nvmlDeviceGetHandleByIndex(index)

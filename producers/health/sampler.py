@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from laterank.frames import HealthSample
-from laterank.producers.health.gpus import open_nvml, read_gpus
+from laterank.producers.health.gpus import import_nvml, read_gpus
 from laterank.producers.health.infiniband import read_ports
 
 INTERVAL_S = 30.0
@@ -17,7 +17,7 @@ REPEAT_S = 300.0
 
 class HealthSampler:
     def __init__(self, sysfs: Path = Path("/sys/class/infiniband"), nvml: Any | None = None) -> None:
-        self._sysfs, self._nvml = sysfs, nvml
+        self._sysfs, self._nvml = sysfs, nvml or import_nvml()
         self._last: dict[tuple[str, str], HealthSample] = {}
         # Only the latest of each reading waits, however long Kafka is away.
         self._untaken: dict[tuple[str, str], HealthSample] = {}
@@ -31,11 +31,9 @@ class HealthSampler:
     def sample(self, now_s: float) -> None:
         if now_s - self._repeated_s >= REPEAT_S:
             self._last, self._repeated_s = {}, now_s
-            # The driver may be loaded after the agent has started.
-            self._nvml = self._nvml or open_nvml()
         self._keep(list(read_ports(self._sysfs)))
         if self._nvml:
-            self._keep(list(read_gpus(self._nvml)))
+            self._keep(read_gpus(self._nvml))
 
     def take(self) -> list[HealthSample]:
         with self._lock:

@@ -189,7 +189,7 @@ def test_a_hung_mount_is_left_alone_until_it_answers_and_the_rest_is_read(node, 
     node.drain(5)
     assert node.text == record(1)
     assert node.heartbeat.unreadable_files > 0
-    assert "does not answer" in node.tailer.faults[0]
+    assert "does not answer" in node.tailer.problems[0]
     answers.set()
     for thread in threading.enumerate():
         if thread.name == "files":

@@ -21,6 +21,7 @@ PORT = {
     "hw_counters/packet_seq_err": "0",
 }
 ANSWERS = {
+    "nvmlInit": None,
     "GetCount": 2,
     "GetPciInfo": SimpleNamespace(domain=0, bus=0x1B, device=0),
     "GetName": "NVIDIA H100",

@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 
-from laterank.producers.disk import Disk
 from laterank.producers.processes import ProcessTable, Writers
 
 NOW_S = UPTIME_S = 10_000
@@ -16,7 +15,7 @@ class Proc:
         self.root = root
         (root / "uptime").write_text(f"{UPTIME_S} 1\n")
         self.add(1)
-        self.table = ProcessTable(Disk([], 5), None, root, "gpu-a01.example.net")
+        self.table = ProcessTable(None, root, "gpu-a01.example.net")
 
     def add(self, pid, *, started_s=0, inner=None, state="S", flags=0, **files):
         folder = self.root / str(pid)

@@ -125,7 +125,7 @@ def test_a_broken_compressed_file_is_read_as_far_as_it_goes_and_counted(tmp_path
     data = pack(records(600))[ending] + (b"rubbish after the end" if cause == "damaged" else b"")
     shipped = read_once(saved(tmp_path, data))
     assert shipped.text.startswith(records(200))
-    assert cause in shipped.tailer.faults[0]
+    assert cause in shipped.tailer.problems[0]
     assert shipped.heartbeat.unreadable_files == 1
 
 
@@ -133,7 +133,7 @@ def test_a_file_that_expands_without_end_is_refused_early(tmp_path, monkeypatch)
     monkeypatch.setattr(content, "FREE_EXPANSION_BYTES", 1 << 20)
     frame = zstandard.compress(b"x" * (8 << 20))
     shipped = read_once(saved(tmp_path, frame * 10_000))
-    assert "unpack it first" in shipped.tailer.faults[0]
+    assert "unpack it first" in shipped.tailer.problems[0]
     assert len(shipped.frames) <= 2
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 
@@ -54,7 +55,7 @@ def calls(count, first=0, **fields):
 
 def essence(line):
     """Without the end of a call, which carries nothing and need not be shipped."""
-    return line.replace(b" stream 0x5600", b"")
+    return re.sub(rb" stream 0x\w+", b"", line)
 
 
 def placed_lines(frame):
