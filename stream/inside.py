@@ -16,10 +16,23 @@ def p2p_inside_us(p2p: Columns) -> Array:
     The rows are in order of `counter` and `seq`.
     """
     exec_us, lane = p2p["exec_us"], p2p["peer"] * 2 + p2p["receives"]
-    together = ~changes(p2p["counter"], p2p["window"])[1:] & (np.diff(p2p["seq"]) <= 3)
-    together &= (np.abs(np.diff(p2p["ts"])) <= SAME_PASS_US) & (lane[1:] != lane[:-1])
-    together &= np.abs(np.diff(exec_us)) * 50 <= exec_us[1:]
-    inside_us = np.where(np.append(False, together), 0, exec_us)
+    same_member = ~changes(p2p["counter"], p2p["window"])
+    follows = same_member & (np.diff(p2p["seq"], prepend=0) == 1)
+    together = follows & (np.abs(np.diff(p2p["ts"], prepend=0)) <= SAME_PASS_US) & changes(lane)
+    together &= np.abs(np.diff(exec_us, prepend=0)) * 50 <= exec_us
+    # Groups of equal length may follow one another. Each has the first one's lane once.
+    chains = Runs(~together)
+    together &= lane != chains.spread(lane[chains.starts])
+    inside_us = np.where(together, 0, exec_us)
+    orphans = same_member & ~follows
+    if orphans.any():
+        # Whether these led their group was lost with the record before. They count as their like do.
+        like = np.cumsum(~same_member) * 2 + p2p["receives"]
+        known_us = np.bincount(like, exec_us * follows)
+        leading = np.where(
+            known_us > 0, np.bincount(like, inside_us * follows) / np.maximum(known_us, 1), 0.75
+        )
+        inside_us[orphans] = (exec_us * leading[like])[orphans]
 
     # In an all-to-all every lane runs at once, so the one that takes longest stands for them all.
     order = order_by(p2p["counter"], p2p["window"], lane)

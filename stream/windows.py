@@ -30,6 +30,7 @@ def summarise(records: Columns, roster: Roster, window_us: int) -> tuple[Columns
         "expected": cells.sum(expected),
         "bytes": cells.sum(records["bytes"]),
         "exec_us": cells.sum(exec_us),
+        "inside_us": cells.sum(inside_us),
         "p50_us": sorted_us[cells.starts + (cells.sizes - 1) // 2],
         "p99_us": sorted_us[cells.starts + (cells.sizes * 99 - 1) // 100],
         "first_us": records["ts"][cells.starts],

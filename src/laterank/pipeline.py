@@ -26,7 +26,7 @@ from laterank.tables import Rows
 log = logging.getLogger(__name__)
 
 # Large inserts are cheap ones. Two such buffers exist at once: one fills while the other is stored.
-_INSERT_BYTES = 48 << 20
+_INSERT_BYTES = 20 << 20
 _LIVE_INSERT_INTERVAL_S = 0.5
 
 

@@ -45,8 +45,7 @@ class Anchors(msgspec.Struct):
         state["ops"] += ops
         state["seen_us"][active] = now_us
 
-        overdue = now_us - state["seen_us"] > 3 * np.maximum(state["longest_gap_us"], window_us)
-        unfit = overdue | (state["ops"] < 2)
+        unfit = now_us - state["seen_us"] > 3 * np.maximum(state["longest_gap_us"], window_us)
         small = state["bytes"] < state["records"] * (_PAYLOAD_BYTES >> 10)
         standing = unfit * 2 + small
         young = points.min() < _SETTLED_POINTS

@@ -36,7 +36,7 @@ class Imbalance(msgspec.Struct):
         if not len(updated) or updated[0] != np.argmax(pace.live(moment.now_us, options)):
             return
         excess = pace.history[EXCESS, :, -1]
-        if pace.score_points() > pace.span_points:
+        if pace.loses_many():
             # With records lost, the largest excess is mostly noise. Matched collectives are not fooled.
             excess = np.minimum(excess, pace.history[BEHIND, :, -1] / 2)
         top = int(excess.argmax())

@@ -8,22 +8,27 @@ import msgspec
 import numpy as np
 
 from laterank.stream.columns import Array, no_ints
+from laterank.stream.judge.quantiles import group_quantile
 
 # The rows of a sample. BEHIND is how long the others waited for the GPU, less how long it waited.
-SEQ, WALL, INSIDE, BEHIND, BEHIND_PEERS = range(5)
-_ROWS = 5
+# BEHIND_PEERS is that in the anchor's communicator alone, and HIDDEN the part of it behind compute.
+# ELSEWHERE is the time inside all other communicators.
+SEQ, WALL, INSIDE, BEHIND, BEHIND_PEERS, HIDDEN, ELSEWHERE = range(7)
+_ROWS = 7
 
 
 class Laps(msgspec.Struct):
     # [row, GPU]: totals so far; and [sample, row, GPU]: the totals at each GPU's recent anchors.
     totals: Array = msgspec.field(default_factory=lambda: np.zeros((_ROWS, 0)))
     samples: Array = msgspec.field(default_factory=lambda: np.zeros((1, _ROWS, 0)))
+    last_lap: Array = msgspec.field(default_factory=lambda: np.zeros((_ROWS, 0)))
     # Where each GPU was last cut; -1 before its anchor's first record.
     cut_seq: Array = msgspec.field(default_factory=no_ints)
 
     def restart(self, moved: Array) -> None:
         added = len(moved) - len(self.cut_seq)
         self.totals = np.pad(self.totals, ((0, 0), (0, added)))
+        self.last_lap = np.pad(self.last_lap, ((0, 0), (0, added)))
         self.samples = np.pad(self.samples, ((0, 0), (0, 0), (0, added)))
         self.cut_seq = np.where(moved, -1, np.pad(self.cut_seq, (0, added)))
 
@@ -40,28 +45,34 @@ class Laps(msgspec.Struct):
         if len(gpus):
             self.totals[SEQ, gpus] = last_seq
             sample = self.samples[-1].copy()
+            self.last_lap[:, gpus] = self.totals[:, gpus] - sample[:, gpus]
             sample[:, gpus] = self.totals[:, gpus]
             self.samples = np.concatenate([self.samples[1 - most_samples :], sample[None]])
 
-    def cut(self, group: Array, live: Array) -> tuple[Array, Array]:
-        """The GPUs whose whole group has moved on, and their amounts since the last cut as [row, GPU]."""
-        gpus = np.flatnonzero(live & (self.cut_seq >= 0))
-        groups = group[gpus]
-        start, end = np.zeros(len(group)), np.full(len(group), np.inf)
-        np.maximum.at(start, groups, np.maximum(self.cut_seq[gpus], self.samples[0, SEQ, gpus]))
-        np.minimum.at(end, groups, self.samples[-1, SEQ, gpus])
-        moved = end[groups] > start[groups]
-        gpus, groups = gpus[moved], groups[moved]
+    def cut(self, group: Array, live: Array, lossy: bool) -> tuple[Array, Array]:
+        """The GPUs whose group has moved on, and their amounts since the last cut as [row, GPU].
+
+        Where records are lost, some member of a large group always lacks its latest. The group then
+        moves on without the last quarter, whose amounts go on at the rate of their last lap.
+        """
+        gpus = np.flatnonzero(live & (self.cut_seq >= 0) & (self.last_lap[SEQ] > 0))
+        first, last = self.samples[0, SEQ, gpus], self.samples[-1, SEQ, gpus]
+        start = group_quantile(group[gpus], np.maximum(self.cut_seq[gpus], first), 0.75 if lossy else 1)
+        end = group_quantile(group[gpus], last, 0.25 if lossy else 0)
+        moved = end > start
+        gpus, first, last, start, end = (each[moved] for each in (gpus, first, last, start, end))
         if not len(gpus):
             return gpus, np.zeros((_ROWS, 0))
-        amounts = self._at(gpus, end[groups]) - self._at(gpus, start[groups])
-        self.cut_seq[gpus] = end[groups]
-        spent = ((self.samples[1:, SEQ] <= self.cut_seq) | (self.cut_seq < 0)).all(axis=1)
+        amounts = self._at(gpus, np.clip(end, first, last)) - self._at(gpus, np.clip(start, first, last))
+        amounts += self.last_lap[:, gpus] * ((end - start - amounts[SEQ]) / self.last_lap[SEQ, gpus])
+        self.cut_seq[gpus] = end
+        spent = ((self.samples[1:, SEQ] <= self.cut_seq) | (self.cut_seq < 0) | ~live).all(axis=1)
         self.samples = self.samples[int(spent.sum()) :]
         return gpus, amounts
 
     def _at(self, gpus: Array, seq: Array) -> Array:
         after = np.maximum((self.samples[:, SEQ, gpus] < seq).sum(axis=0), 1)
+        after = np.minimum(after, len(self.samples) - 1)
         low, high = self.samples[after - 1, :, gpus].T, self.samples[after, :, gpus].T
         totals: Array = low + (high - low) * ((seq - low[SEQ]) / np.maximum(high[SEQ] - low[SEQ], 1))
         return totals

@@ -45,19 +45,31 @@ class LateRanks:
         fresh = updated[~blamed[updated] & ~np.isnan(score[updated])]
         found = persistence.lasting(self._pace, self._layout, fresh, options.page_score)
         for gpu in sorted(found, key=lambda gpu: -found[gpu]):
-            if not blamed[gpu]:
-                gpus = self._with_its_host(gpu, found[gpu], blamed)
-                blamed[gpus] = True
+            if blamed[gpu]:
+                continue
+            gpus = self._with_its_host(gpu, found[gpu])
+            sharing = [case for case in ledger.cases.values() if not set(case.gpus).isdisjoint(gpus)]
+            gpus = [each for each in gpus if not blamed[each]]
+            blamed[gpus] = True
+            if sharing:
+                # The rest of a slow host was slower to show: it is the same cause.
+                sharing[0].gpus += gpus
+            else:
                 named = self._layout.gpus[gpu]
                 cause = f"late/{named.place.host}/{named.place.pid}/{named.slot}"
+
                 ledger.open(cause, self._finding(gpus, found[gpu], moment), moment, gpus)
 
-    def _with_its_host(self, gpu: int, score: float, blamed: Array) -> list[int]:
-        """The GPU, and its host's others if nearly all of them are slow too."""
-        neighbours = np.flatnonzero(self._layout.host == self._layout.host[gpu])
-        excess = self._pace.mean(EXCESS, self._pace.span_points, neighbours)
-        slow = neighbours[(excess >= score / 3) & ~blamed[neighbours] & (neighbours != gpu)]
-        return [gpu, *slow.tolist()] if len(slow) + 1 >= 0.75 * len(neighbours) else [gpu]
+    def _with_its_host(self, gpu: int, score: float) -> list[int]:
+        """The GPU, and its host's others if nearly all of them are about as slow."""
+        pace, points = self._pace, self._pace.span_points
+        others = np.flatnonzero(self._layout.host == self._layout.host[gpu])
+        others = others[others != gpu]
+        steady = np.sort(pace.history[EXCESS, others, -points:], axis=1)[:, 1] >= score / 3
+        slow = others[
+            steady & (pace.saving(self._layout, points, self._options.page_score)[others] >= score / 2)
+        ]
+        return [gpu, *slow.tolist()] if len(slow) + 1 >= 0.75 * (len(others) + 1) else [gpu]
 
     def _finding(self, gpus: list[int], score: float, moment: Moment) -> Finding:
         layout, pace, first = self._layout, self._pace, gpus[0]

@@ -92,6 +92,12 @@ class Layout(msgspec.Struct, dict=True):
         return members
 
     @cached_property
+    def memberships(self) -> tuple[Array, Array]:
+        """The GPU and the communicator of each rank."""
+        pairs = np.unique(self.of_series["comm"] * len(self.gpus) + self.of_series["gpu"])
+        return pairs % len(self.gpus), pairs // len(self.gpus)
+
+    @cached_property
     def processes(self) -> dict[tuple[str, int], list[int]]:
         processes: dict[tuple[str, int], list[int]] = {}
         for number, gpu in enumerate(self.gpus):

@@ -62,11 +62,13 @@ def attempts(processes: Mapping[Process, Logged]) -> dict[str, list[Process]]:
     pairs = [(process, comm) for process, logged in processes.items() for comm, _ in logged.members if comm]
     leaders = joined(pairs)
     names = {process: f"log-{leaders[comm]}" for process, comm in pairs}
+    # With only one attempt in sight, a process whose INIT lines were torn can only be part of it.
+    unjoined = next(iter(names.values())) if len(set(names.values())) == 1 else _UNJOINED
     groups = defaultdict(list)
     for process in sorted(processes):
         # A process with neither communicator nor calls, such as a launcher, is no attempt beside real ones.
         if process in names or processes[process].members or not names:
-            groups[names.get(process, _UNJOINED)].append(process)
+            groups[names.get(process, unjoined)].append(process)
     return dict(groups)
 
 

@@ -8,14 +8,16 @@ import numpy as np
 from laterank.stream.columns import Array, Columns, extend, no_ints
 from laterank.stream.judge import laps
 from laterank.stream.judge.anchors import Anchors
+from laterank.stream.judge.growth import Growth
 from laterank.stream.judge.laps import Laps
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.overlap import Overlap
 from laterank.stream.judge.quantiles import TYPICAL, group_quantile, quantile, typical_peer
 from laterank.stream.settings import StageOptions
 
-# A point is one cut of a GPU's laps. Its rows; all but the last two are shares of its wall time.
-EXCESS, OWN, BEHIND, BEHIND_PEERS, WALL_US, STEPS = range(6)
+# A point is one cut of a GPU's laps. All its rows but the last two are shares of its wall time, and
+# all those but OWN are relative to a typical peer. HELD_UP is waiting outside the anchor's communicator.
+EXCESS, OWN, BEHIND, BEHIND_PEERS, HELD_UP, WALL_US, STEPS = range(7)
 HISTORY = 32
 _GPU_STATE = {
     "seen_us": 0,
@@ -24,26 +26,27 @@ _GPU_STATE = {
     "point_us": 0,
     "records": 0.0,
     "expected": 0.0,
-    # For GPUs without good peers: the own time of a step at the start, and its growth since.
-    "base_us": 0.0,
-    "base_points": 0,
-    "growth": 1.0,
+    # Fading sums over the points at which nobody was late.
+    "calm_us": 0.0,
+    "calm_steps": 0.0,
 }
-# The first points are warm-up, and the next ones are the baseline.
-_WARM_POINTS, _BASE_POINTS = 2, 6
 # A lighter pipeline stage has time to spare; delay within it costs only while the pipeline fills and drains.
 _COST_WITHIN_SLACK = 0.25
 # Below this share of the records, what a GPU did between them is anyone's guess.
 LEAST_COVERAGE = 0.2
+_NEGLIGIBLE = 0.02
+_ENOUGH_STEPS = 8
+_MOST_COUNTINGS = 8
 
 
 class Pace(msgspec.Struct):
     anchors: Anchors = msgspec.field(default_factory=Anchors)
     laps: Laps = msgspec.field(default_factory=Laps)
     overlap: Overlap = msgspec.field(default_factory=Overlap)
+    growth: Growth = msgspec.field(default_factory=Growth)
     gpus: Columns = {}
     # [row, GPU, point], newest last, zero where there is none yet.
-    history: Array = msgspec.field(default_factory=lambda: np.zeros((6, 0, HISTORY), np.float32))
+    history: Array = msgspec.field(default_factory=lambda: np.zeros((7, 0, HISTORY), np.float32))
     points: Array = msgspec.field(default_factory=no_ints)
     step_us: float = 0
     # How many points make the span over which a fault must last.
@@ -63,7 +66,8 @@ class Pace(msgspec.Struct):
         moved = self.anchors.update(layout, rows, now_us, options.window_us, self.points)
         if moved is not None:
             self.laps.restart(moved)
-            self.gpus["base_points"][moved], self.gpus["growth"][moved] = 0, 1
+            self.growth.restart(moved)
+            self.gpus["calm_us"][moved] = self.gpus["calm_steps"][moved] = 0
         records = layout.per_gpu(series, rows["ops"])
         self.gpus["seen_us"][records > 0] = now_us
         for name, amounts in (("records", records), ("expected", layout.per_gpu(series, rows["expected"]))):
@@ -74,7 +78,7 @@ class Pace(msgspec.Struct):
         if now_us - self.cut_us < options.page_after_s * 1e6 / 4 and self.points.min() >= self.span_points:
             return no_ints()
         self.cut_us = now_us
-        gpus, amounts = self.laps.cut(self.anchors.group, self.live(now_us, options))
+        gpus, amounts = self.laps.cut(self.anchors.group, self.live(now_us, options), self.loses_many())
         timed = amounts[laps.WALL] > 0
         gpus, amounts = gpus[timed], amounts[:, timed]
         if len(gpus):
@@ -111,19 +115,20 @@ class Pace(msgspec.Struct):
         behind_us = rows["behind_us"] * (
             (rows["expected"] if lossy else rows["ops"]) / np.maximum(rows["matched"], 1)
         )
-        hidden_us = behind_us * self.overlap.hidden_share(layout, rows)
-
         anchor = self.anchors.series[gpu]
         ticks = np.flatnonzero(series == anchor)
+        with_peers = facts["comm"][series] == facts["comm"][anchor]
+        with_peers_us = behind_us * with_peers
         amounts = np.zeros_like(self.laps.totals)
-        amounts[laps.INSIDE] = layout.per_gpu(series, hidden_us)
-        amounts[laps.INSIDE, gpu[ticks]] += (
+        amounts[laps.WALL, gpu[ticks]] = rows["lap_us"][ticks]
+        amounts[laps.INSIDE, gpu[ticks]] = (
             rows["lap_inside_us"][ticks] + rows["lap_guessed_us"][ticks] * lossy
         )
-        amounts[laps.WALL, gpu[ticks]] = rows["lap_us"][ticks]
-        amounts[laps.BEHIND] = layout.per_gpu(series, behind_us - hidden_us)
-        with_peers = facts["comm"][series] == facts["comm"][anchor]
-        amounts[laps.BEHIND_PEERS] = layout.per_gpu(series, (behind_us - hidden_us) * with_peers)
+        amounts[laps.BEHIND] = layout.per_gpu(series, behind_us)
+        amounts[laps.BEHIND_PEERS] = layout.per_gpu(series, with_peers_us)
+        amounts[laps.HIDDEN] = layout.per_gpu(series, with_peers_us * self.overlap.hidden_share(layout, rows))
+        inside_us = rows["inside_us"] * (rows["expected"] / rows["ops"] if lossy else 1)
+        amounts[laps.ELSEWHERE] = layout.per_gpu(series, inside_us * ~with_peers)
         most_samples = int(options.max_skew_s / options.window) + 16
         self.laps.add(amounts, gpu[ticks], rows["last_seq"][ticks], rows["lap_ops"][ticks], most_samples)
 
@@ -132,18 +137,21 @@ class Pace(msgspec.Struct):
         # The members share their wall time. One value for all keeps the dump threads' jitter out.
         wall_us = group_quantile(group, amounts[laps.WALL], 0.5)
         own = 1 - amounts[laps.INSIDE] / wall_us
-        excess = own - typical_peer(group, own)
+        own_excess, behind, behind_peers, hidden, held_up = (
+            share - typical_peer(group, share) for share in (own, *amounts[laps.BEHIND :] / wall_us)
+        )
+        # Only ever a discount: a wrong guess at overlap must not make anyone look late.
+        excess = own_excess - np.clip(hidden, 0, np.maximum(own_excess, 0))
         weak = self._lacks_peers(layout)[gpus]
         if weak.any():
-            excess = np.fmax(
-                excess, self._slowdown(gpus, own, wall_us / amounts[laps.SEQ]) + np.where(weak, 0, np.nan)
-            )
-        behind, behind_peers = (amounts[row] / wall_us for row in (laps.BEHIND, laps.BEHIND_PEERS))
+            slowdown = self.growth.slowdown(gpus, own, wall_us / amounts[laps.SEQ])
+            excess = np.where(weak, np.fmax(excess, slowdown), excess)
         point = [
             np.clip(np.nan_to_num(excess), -1, 1),
             np.clip(own, 0, 1),
-            behind - np.nan_to_num(typical_peer(group, behind)),
-            behind_peers - np.nan_to_num(typical_peer(group, behind_peers)),
+            np.nan_to_num(behind),
+            np.nan_to_num(behind_peers),
+            np.nan_to_num(held_up),
             wall_us,
             amounts[laps.SEQ],
         ]
@@ -162,45 +170,69 @@ class Pace(msgspec.Struct):
         lacks: Array = (np.bincount(group)[group] < 2) | (~spread[group] & (layout.host.max() > 0))
         return lacks
 
-    def _slowdown(self, gpus: Array, own: Array, step_us: Array) -> Array:
-        """The share of wall time by which own time has grown since the start, beyond the job's growth."""
-        state, own_us = self.gpus, np.maximum(own * step_us, 1)
-        taken = state["base_points"][gpus] - _WARM_POINTS
-        learning = (taken >= 0) & (taken < _BASE_POINTS)
-        base_us = state["base_us"][gpus]
-        state["base_us"][gpus] = base_us = base_us + (own_us - base_us) * learning / (
-            np.maximum(taken, 0) + 1
-        )
-        state["base_points"][gpus] += 1
-        state["growth"][gpus] = np.where(taken > 0, own_us / np.maximum(base_us, 1), 1)
-        slowdown: Array = own * (1 - quantile(state["growth"], TYPICAL) / state["growth"][gpus]) * (taken > 0)
-        return slowdown
-
     def _score(self, layout: Layout, gpus: Array, options: StageOptions) -> None:
-        recent = self.history[:, gpus[:: max(1, len(gpus) // 16)], -8:]
-        self.step_us = quantile(recent[WALL_US][recent[STEPS] > 0] / recent[STEPS][recent[STEPS] > 0], 0.45)
+        wall_us, steps = self.history[WALL_US:, gpus[:: max(1, len(gpus) // 16)], -8:]
+        self.step_us = quantile(wall_us[steps > 0] / steps[steps > 0], 0.45)
         span_us = max(options.page_after_s * 1e6, options.page_after_steps * self.step_us)
         point_us = max(options.window_us, self.step_us, options.page_after_s * 1e6 / 4)
         self.span_points = max(3, math.ceil(span_us / point_us - 0.01))
         points = self.score_points()
         self.gpus["own"][gpus] = self.mean(OWN, points, gpus)
-        excess = self.mean(EXCESS, points, gpus)
-        trusted = self.coverage()[gpus] >= LEAST_COVERAGE * layout.sample
-        self.gpus["score"][gpus] = np.where(trusted, self.saving(layout, gpus, excess), np.nan)
+        saving = self.saving(layout, points, options.page_score)[gpus]
+        newest = self.history[:, gpus, -1]
+        if saving.max() < options.page_score and self.latest_excess() < 3 * options.page_score:
+            for name, row in (("calm_us", WALL_US), ("calm_steps", STEPS)):
+                self.gpus[name][gpus] = self.gpus[name][gpus] * 0.9 + newest[row]
+        # The very first steps show who started late, not who is slow.
+        trusted = (self.points[gpus] >= 3) | (newest[STEPS] >= _ENOUGH_STEPS)
+        trusted &= self.coverage()[gpus] >= LEAST_COVERAGE * layout.sample
+        self.gpus["score"][gpus] = np.where(trusted, saving, np.nan)
 
     def score_points(self) -> int:
         """Lost records make single points noisy, so the score then looks further back."""
-        return self.span_points * (1 if self.whole >= 0.9 * self.recorded else 2)
+        return self.span_points * (2 if self.loses_many() else 1)
 
-    def saving(self, layout: Layout, gpus: Array, excess: Array) -> Array:
-        """Turns a GPU's excess of own time into what the job would save without it."""
-        excess = np.maximum(excess, 0)
-        if layout.stage.max() < 1:
-            return excess
-        own = self.stage_own(layout)
-        slack = np.nan_to_num(np.nanmax(own) - own[gpus]) * ~self._lacks_peers(layout)[gpus]
-        saving: Array = excess - np.minimum(excess, slack) * (1 - _COST_WITHIN_SLACK)
-        return saving
+    def loses_many(self) -> bool:
+        return self.whole < 0.9 * self.recorded
+
+    def saving(self, layout: Layout, points: int, page_score: float) -> Array:
+        """What the job would have saved over the last points, for each GPU, had it kept pace."""
+        excess = np.maximum(self.mean(EXCESS, points), 0)
+        if excess.max() > _NEGLIGIBLE:
+            excess -= np.minimum(excess, self._inherited(layout, excess, self.mean(HELD_UP, points)))
+        if layout.stage.max() >= 1:
+            own = self.stage_own(layout)
+            slack = np.nan_to_num(np.nanmax(own) - own) * ~self._lacks_peers(layout)
+            excess -= np.minimum(excess, slack) * (1 - _COST_WITHIN_SLACK)
+        worst = int(excess.argmax())
+        lengthened = self._lengthened(worst, points)
+        # Nobody can have cost more than the steps have lengthened: the rest of the waiting was hidden
+        # behind compute. But a job that has hardly slowed may just have lighter work now.
+        return excess * (lengthened / excess[worst]) if page_score < lengthened < excess[worst] else excess
+
+    def _lengthened(self, gpu: int, points: int) -> float:
+        """The share of a GPU's recent steps by which they are longer than when nobody was late."""
+        wall_us, steps = self.history[WALL_US:, gpu, -points:].sum(axis=1)
+        calm_us, calm_steps = self.gpus["calm_us"][gpu], self.gpus["calm_steps"][gpu]
+        return float(1 - calm_us * steps / (calm_steps * wall_us)) if calm_steps * wall_us else 0.0
+
+    def _inherited(self, layout: Layout, excess: Array, held_up: Array) -> Array:
+        """The part of each GPU's excess that it shares with the others of a group in which it waited.
+
+        Where operations overlap, the peers' wait for a victim is counted several times and its own wait
+        once, which leaves it an excess. Its fellow victims have the same, and only the culprit has more.
+        """
+        gpu, comm = layout.memberships
+        inner = comm != layout.of_series["comm"][self.anchors.series][gpu]
+        shared, worst = np.zeros(len(excess)), np.zeros(len(excess))
+        if inner.any():
+            gpu, comm = gpu[inner], comm[inner]
+            np.fmax.at(shared, gpu, typical_peer(comm, excess[gpu]))
+            np.fmax.at(worst, gpu, group_quantile(comm, excess[gpu], 1))
+        # Beside a far worse GPU that it mostly waits for, a small excess is an error of measurement.
+        dwarfed = (excess < 0.3 * worst) & (held_up > 0.5 * worst)
+        amplified = _MOST_COUNTINGS * np.maximum(held_up - 0.1 * excess - 0.004, 0)
+        return np.where(dwarfed, excess, np.minimum(shared, amplified))
 
     def stage_own(self, layout: Layout) -> Array:
         """For each GPU, the share of own time that its pipeline stage needs.

@@ -1,102 +1,157 @@
 """Decides whose high score is a lasting fault, and not luck, a pause or its turn to be slow."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 
 from laterank.stream.columns import Array
 from laterank.stream.judge.layout import Layout
-from laterank.stream.judge.pace import BEHIND, BEHIND_PEERS, EXCESS, HISTORY, OWN, WALL_US, Pace
+from laterank.stream.judge.pace import BEHIND, BEHIND_PEERS, EXCESS, HISTORY, OWN, STEPS, WALL_US, Pace
 from laterank.stream.judge.quantiles import TYPICAL, group_quantile, quantile
 
 # A point counts as late from this part of the paging score on.
-LATE_PART = 0.4
-# Standard errors by which the mean must stand out. A fleet makes millions of such tests a day.
-_SIGMAS = 6.0
+_LATE_PART = 0.4
+# Standard deviations by which a score must stand out. A fleet makes millions of such tests a day.
+_SIGMAS = 5.5
 # The chance, over all GPUs, that the job's ordinary spikes line up like this.
 _CHANCE = 1e-5
+# A delay may come at one spot of a step that spans several points: then blocks of points are tested.
+_BLOCK_POINTS = (2, 3, 4)
+# How long a job's first step is given the benefit of the doubt.
+_LONGEST_STEP_US = 120e6
 
 
 def lasting(pace: Pace, layout: Layout, gpus: Array, page_score: float) -> dict[int, float]:
     """Those of the GPUs that are late for good, each with its score over the span that showed it."""
+    late_points = (pace.history[EXCESS, gpus] >= _LATE_PART * page_score).sum(axis=1)
+    gpus = gpus[late_points >= pace.span_points]
     found: dict[int, float] = {}
-    points = pace.span_points
-    # A faint fault in a noisy job shows only over a longer span.
-    while points <= HISTORY and len(gpus := gpus[pace.points[gpus] >= points]):
-        needed = math.ceil(points * (1 if points == pace.span_points else 0.8))
-        recent = pace.history[EXCESS, gpus, -points:]
-        often = gpus[((recent >= LATE_PART * page_score).sum(axis=1) >= needed)]
-        if len(often):
-            for gpu, score in _standing_out(pace, layout, often, points, page_score).items():
-                if gpu not in found and not _could_be_chance(pace, gpu, points, needed):
-                    found[gpu] = score
-        points += max(2, points // 2)
+    if len(gpus):
+        for blocks, block_points in _spans(min(pace.span_points + 2 * pace.loses_many(), HISTORY)):
+            found = _Span(pace, layout, blocks, block_points, page_score).late_ones(gpus) | found
     return found
 
 
-def _standing_out(
-    pace: Pace, layout: Layout, gpus: Array, points: int, page_score: float
-) -> dict[int, float]:
-    recent = np.sort(pace.history[EXCESS, gpus, -points:], axis=1)
-    score = pace.saving(layout, gpus, pace.mean(EXCESS, points, gpus))
-    # Without its largest point, so that one long pause cannot carry the rest.
-    steady = recent[:, :-1].mean(axis=1)
-    keep = (score >= page_score) & (pace.saving(layout, gpus, steady) >= 0.8 * page_score)
-    if not keep.any():
-        return {}
-    scored = np.flatnonzero(pace.points >= points)
-    usual = max(0.0, quantile(pace.mean(EXCESS, points, scored), TYPICAL)) if len(scored) > 2 else 0.0
-    # The lowest point may hold the onset, which is no noise.
-    scatter = np.maximum(recent[:, 1:].std(axis=1, ddof=1) * 0.5, _noise(pace))
-    keep &= recent.mean(axis=1) - usual >= _SIGMAS * scatter / math.sqrt(points)
-    keep &= score >= _SIGMAS * 0.75 * _spread_among_peers(pace, scored, points)
-
-    # Where collectives were matched, they must tell the same story as the totals.
-    facts, has_peers = layout.of_series, np.bincount(pace.anchors.group)[pace.anchors.group[gpus]] > 1
-    if facts["p2p"].any() or layout.unseen_ranks:
-        keep &= ~has_peers | (pace.mean(BEHIND_PEERS, points, gpus) > -0.5 * score)
-    else:
-        keep &= ~has_peers | (pace.mean(BEHIND, points, gpus) >= 0.4 * page_score)
-    return dict(zip(gpus[keep].tolist(), score[keep].tolist(), strict=True))
+def _spans(shortest: int) -> list[tuple[int, int]]:
+    """As (blocks, points in a block). A faint fault in a noisy job shows only over a longer span."""
+    spans, blocks = [], shortest
+    while blocks <= HISTORY:
+        spans.append((blocks, 1))
+        blocks += max(1, blocks // 3)
+    return spans + [(shortest + 2, size) for size in _BLOCK_POINTS if (shortest + 2) * size <= HISTORY]
 
 
-def _noise(pace: Pace) -> float:
-    """How much a typical GPU's excess moves from one point to the next, as a standard deviation."""
-    some = slice(None, None, max(1, len(pace.points) // 256))
-    moves = np.abs(np.diff(pace.history[EXCESS, some], axis=1))[pace.history[WALL_US, some, :-1] > 0]
-    return quantile(moves, 0.5) / 0.954 if moves.size else 0.0
+class _Span:
+    def __init__(self, pace: Pace, layout: Layout, blocks: int, block_points: int, page_score: float) -> None:
+        self._pace, self._layout, self._page_score = pace, layout, page_score
+        self._blocks, self._block_points, self._points = blocks, block_points, blocks * block_points
+        self._needed = blocks if block_points > 1 else max(pace.span_points, math.ceil(blocks * 0.8))
 
+    def late_ones(self, gpus: Array) -> dict[int, float]:
+        pace, page_score = self._pace, self._page_score
+        gpus = gpus[pace.points[gpus] >= self._points]
+        recent = self._in_blocks(gpus)[0][:, -self._blocks :]
+        often = (recent >= _LATE_PART * page_score).sum(axis=1) >= self._needed
+        often &= recent.mean(axis=1) >= page_score * 0.8
+        if not often.any():
+            return {}
+        gpus, recent = gpus[often], np.sort(recent[often], axis=1)
+        excess = pace.mean(EXCESS, self._points, gpus)
+        score = pace.saving(self._layout, self._points, page_score)[gpus]
+        # Without its largest block, so that one long pause cannot carry the rest.
+        steady = recent[:, :-1].mean(axis=1) * score / np.maximum(excess, 1e-9)
+        keep = (score >= page_score) & (steady >= 0.8 * page_score)
+        if keep.any():
+            keep &= self._stands_out(excess, recent) & self._is_waited_for(gpus, score)
+        return {
+            gpu: value
+            for gpu, value in zip(gpus[keep].tolist(), score[keep].tolist(), strict=True)
+            if not self._could_be_chance(gpu) and not self._may_be_one_step(gpu)
+        }
 
-def _spread_among_peers(pace: Pace, gpus: Array, points: int) -> float:
-    """The standard deviation of own time among peers, from their faster half, which holds no culprit."""
-    if len(gpus) < 8:
-        return 0.0
-    own = pace.mean(OWN, points, gpus)
-    return -quantile(own - group_quantile(pace.anchors.group[gpus], own, TYPICAL), 0.1) / 1.03
+    def _in_blocks(self, gpus: Array | slice) -> tuple[Array, Array]:
+        """The excess in each block of the whole history, and whether the block has any points."""
+        excess, wall_us = self._pace.history[EXCESS, gpus], self._pace.history[WALL_US, gpus]
+        if self._block_points > 1:
+            shape = -1, HISTORY // self._block_points, self._block_points
+            excess, wall_us = (
+                rows[:, HISTORY % self._block_points :].reshape(shape) for rows in (excess, wall_us)
+            )
+            excess, wall_us = (excess * wall_us).sum(axis=2), wall_us.sum(axis=2)
+            excess = excess / np.maximum(wall_us, 1)
+        return excess, wall_us > 0
 
+    def _stands_out(self, excess: Array, recent: Array) -> Array:
+        pace = self._pace
+        scored = np.flatnonzero(pace.points >= self._points)
+        usual = max(0.0, quantile(pace.mean(EXCESS, self._points, scored), TYPICAL)) if len(scored) > 2 else 0
+        if len(scored) >= 8:
+            # The spread of own time among peers, taken from their faster half, which holds no culprit.
+            own = pace.mean(OWN, self._points, scored)
+            noise = -quantile(own - group_quantile(pace.anchors.group[scored], own, TYPICAL), 0.1) / 1.03
+            # Among a few, that is a rough guess.
+            noise = max(noise, self._noise_in_time * min(1, 16 / len(scored)))
+        else:
+            noise = self._noise_in_time
+        # The lowest block may hold the onset, which is no noise.
+        own_noise = recent[:, 1:].std(axis=1, ddof=1) / math.sqrt(self._blocks)
+        stands_out: Array = excess - usual >= _SIGMAS * np.maximum(noise, own_noise / 2)
+        return stands_out
 
-def _could_be_chance(pace: Pace, gpu: int, points: int, needed: int) -> bool:
-    """Whether other GPUs are late by as much so often, or for so long, that this may be just its turn."""
-    excess, filled = pace.history[EXCESS], pace.history[WALL_US] > 0
-    level = 0.5 * quantile(excess[gpu, -points:], 0.4)
-    late = excess >= level
-    # Runs that still go on may be faults of their own.
-    ongoing = np.logical_and.accumulate(late[:, ::-1], axis=1)[:, ::-1]
-    ongoing[late[:, -points:].sum(axis=1) >= needed, -points:] = True
-    ongoing[ongoing.sum(axis=1) < points - 1] = False
-    passing = late & ~ongoing
-    rate = passing.sum() / max(1, (filled & ~ongoing).sum())
-    if len(excess) * math.comb(points, needed) * rate**needed > _CHANCE:
-        return True
-    passing[gpu] = False
-    edges = np.flatnonzero(np.diff(np.pad(passing, ((0, 0), (1, 1))).ravel()))
-    turns = np.sort(edges[1::2] - edges[::2])
-    return len(turns) > 1 and int(late[gpu].sum()) < 2 * int(turns[-2])
+    @cached_property
+    def _noise_in_time(self) -> float:
+        """The standard error of a span's mean, from how much a typical GPU moves from block to block."""
+        excess, filled = self._in_blocks(slice(None, None, max(1, len(self._pace.points) // 256)))
+        moves = np.abs(np.diff(excess, axis=1))[filled[:, :-1]]
+        return quantile(moves, 0.5) / 0.954 / math.sqrt(self._blocks) if moves.size else 0.0
+
+    def _is_waited_for(self, gpus: Array, score: Array) -> Array:
+        """Where collectives were matched, they must tell the same story as the totals."""
+        pace, group = self._pace, self._pace.anchors.group
+        if self._layout.of_series["p2p"].any() or self._layout.unseen_ranks:
+            agrees = pace.mean(BEHIND_PEERS, self._points, gpus) > -0.5 * score
+        else:
+            agrees = pace.mean(BEHIND, self._points, gpus) >= _LATE_PART * self._page_score
+        waited_for: Array = agrees | (np.bincount(group)[group[gpus]] < 2)
+        return waited_for
+
+    def _could_be_chance(self, gpu: int) -> bool:
+        """Whether other GPUs are late by as much so often, or for so long, that this may be just its turn."""
+        (excess, filled), blocks = self._in_blocks(slice(None)), self._blocks
+        late = excess >= 0.6 * quantile(excess[gpu, -blocks:], 0.4)
+        # Runs that still go on may be faults of their own.
+        ongoing = np.logical_and.accumulate(late[:, ::-1], axis=1)[:, ::-1]
+        ongoing[ongoing.sum(axis=1) < 3] = False
+        ongoing[late[:, -blocks:].sum(axis=1) >= self._needed, -blocks:] = True
+        ongoing[gpu] = True
+        passing = late & ~ongoing
+        rate = passing.sum() / max(1, (filled & ~ongoing).sum())
+        hits = int(late[gpu, -blocks:].sum())
+        if len(excess) * math.comb(blocks, hits) * rate**hits > _CHANCE:
+            return True
+        edges = np.flatnonzero(np.diff(np.pad(passing, ((0, 0), (1, 1))).ravel()))
+        longest_turn = int((edges[1::2] - edges[::2]).max(initial=0))
+        return longest_turn >= 3 and int(late[gpu].sum()) < min(2.5 * longest_turn, late.shape[1])
+
+    def _may_be_one_step(self, gpu: int) -> bool:
+        """Whether the span may lie within one long backward pass, whose gradients go out in buckets.
+
+        Lateness then climbs from bucket to bucket, until the peers never leave NCCL.
+        """
+        pace = self._pace
+        span = pace.history[:, gpu, -self._points :]
+        late_us = span[BEHIND_PEERS] * span[WALL_US] / span[STEPS]
+        climbs = late_us[1:] > 1.05 * np.maximum(late_us[:-1], 0)
+        anchor = self._layout.series[pace.anchors.series[gpu]]
+        saturated = (span[OWN] - span[BEHIND_PEERS] < 0.1)[1:] & (anchor.op == "AllReduce")
+        few_buckets = span[STEPS].mean() <= 8 and span[WALL_US].sum() < _LONGEST_STEP_US
+        return bool(few_buckets and (climbs | saturated).all() and self._points < HISTORY // 2)
 
 
 def run_length_us(pace: Pace, gpu: int, page_score: float) -> int:
     """How long the GPU has been late: the stretch of points, up to the newest, that stands out most."""
     newest_first = pace.history[:, gpu, ::-1]
-    level = max(LATE_PART * page_score, 0.3 * quantile(newest_first[EXCESS, : pace.span_points], 0.5))
+    level = max(_LATE_PART * page_score, 0.3 * quantile(newest_first[EXCESS, : pace.span_points], 0.5))
     points = int(np.cumsum(newest_first[EXCESS] - level).argmax()) + 1
     return int(newest_first[WALL_US, :points].sum())

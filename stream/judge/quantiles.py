@@ -25,7 +25,8 @@ def group_quantile(group: Array, values: Array, share: float) -> Array:
     order = np.lexsort((values, group))
     runs = Runs(changes(group[order]))
     result = np.empty(len(order))
-    result[order] = runs.spread(values[order][runs.starts + (runs.sizes * share).astype(np.int64)])
+    pick = np.minimum(runs.starts + (runs.sizes * share).astype(np.int64), runs.lasts)
+    result[order] = runs.spread(values[order][pick])
     return result
 
 

@@ -1,0 +1,38 @@
+"""Scores a GPU against its own past, for want of peers that a slow host would leave untouched."""
+
+import msgspec
+import numpy as np
+
+from laterank.stream.columns import Array, Columns, extend
+from laterank.stream.judge.quantiles import TYPICAL, quantile
+
+_STATE = {"points": 0, "sum_us": 0.0, "squares": 0.0, "growth": 1.0}
+# The first points are warm-up, and the next ones are the baseline.
+_WARM_POINTS, _BASE_POINTS = 2, 6
+# A baseline that varies by more comes from uneven work, or from points that hold only part of a step.
+_MOST_VARIATION = 0.1
+
+
+class Growth(msgspec.Struct):
+    gpus: Columns = {}
+
+    def restart(self, moved: Array) -> None:
+        extend(self.gpus, len(moved), _STATE)
+        for name, fill in _STATE.items():
+            self.gpus[name][moved] = fill
+
+    def slowdown(self, gpus: Array, own: Array, step_us: Array) -> Array:
+        """The share of wall time by which own time has grown beyond the job's growth; NaN if unknown."""
+        state, own_us = self.gpus, np.maximum(own * step_us, 1)
+        taken = state["points"][gpus] - _WARM_POINTS
+        learning = (taken >= 0) & (taken < _BASE_POINTS)
+        state["sum_us"][gpus] += own_us * learning
+        state["squares"][gpus] += own_us**2 * learning
+        state["points"][gpus] += 1
+        base_us = np.maximum(state["sum_us"][gpus] / _BASE_POINTS, 1)
+        steady = state["squares"][gpus] / _BASE_POINTS <= base_us**2 * (1 + _MOST_VARIATION**2)
+        known = (taken >= _BASE_POINTS) & steady
+        state["growth"][gpus] = np.where(known, own_us / base_us, 1)
+        # Victims' own time seems to shrink where their waiting overlaps compute, which makes nobody slower.
+        usual = max(quantile(state["growth"], TYPICAL), 1)
+        return np.where(known, own * (1 - usual / state["growth"][gpus]), np.nan)
