@@ -18,6 +18,8 @@ class Hosts:
         self._names = {process.partition(b":")[0] for process in self.certain}
 
     def state(self) -> dict[str, Any]:
+        if not self._latest:
+            return {}
         return {
             "certain": sorted(process.decode() for process in self.certain),
             "latest": {pid.decode(): host.decode() for pid, host in self._latest.items()},

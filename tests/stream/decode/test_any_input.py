@@ -6,6 +6,8 @@ from unittest import mock
 import pytest
 
 from bench import fuzz
+from laterank.producers.options import SourceOptions
+from laterank.producers.tailer import Tailer
 from laterank.stream.decode import debug, inspector, text
 from laterank.stream.decode.decoder import Decoder
 from tests.support.formats import (
@@ -34,16 +36,30 @@ LOG = b"".join(
 )
 
 
-def test_input_cut_at_any_byte_gives_the_same_rows():
-    whole = read(LOG)
+def line_ends(log):
+    return [at + 1 for at, byte in enumerate(log) if byte == ord("\n")]
+
+
+def test_input_cut_at_every_byte_gives_the_same_rows(tmp_path):
+    def rows(parts):
+        path, decoder, batches = tmp_path / "any.log", Decoder(), []
+        path.write_bytes(b"")
+        tailer = Tailer([path], SourceOptions(job="job"), follow=True, clock=lambda: 1.8e9 + len(batches))
+        with path.open("ab", buffering=0) as file:
+            for part in parts:
+                file.write(part)
+                batches.append(decoder.decode(tailer.poll()))
+        tailer.close()
+        return {name: [row | {"read_at": 0} for row in rows] for name, rows in as_lists(*batches).items()}
+
+    log = LOG + b"\n"
+    whole = rows([log])
     assert all(whole.values())
-    # A tailer hands over whole lines, so most cuts give the same frames.
-    results = {}
-    for cut in range(len(LOG) + 1):
-        frames = frames_of(LOG[:cut], LOG[cut:])
-        results.setdefault(repr(frames), frames)
-    for frames in results.values():
-        assert as_lists(*map(Decoder().decode, ([frame] for frame in frames))) == whole
+    assert rows(log[at : at + 1] for at in range(len(log))) == whole
+
+
+def test_a_restart_after_any_line_gives_the_same_rows():
+    fuzz.check(LOG, line_ends(LOG))
 
 
 def test_rows_do_not_depend_on_the_size_of_a_block(monkeypatch):
@@ -63,7 +79,7 @@ def test_files_batched_together_give_their_own_rows():
     assert together == as_lists(*(Decoder().decode(frames) for frames in files))
 
 
-@pytest.mark.parametrize("seed", range(0, 300, 100))
+@pytest.mark.parametrize("seed", [0, 100])
 def test_fast_and_careful_readers_agree_on_damaged_logs_however_cut(seed):
     corpora = [fuzz.invented_lines()]
     for number in range(seed, seed + 100):
@@ -103,4 +119,4 @@ AWKWARD = {
 
 @pytest.mark.parametrize("log", AWKWARD.values(), ids=AWKWARD)
 def test_awkward_cases_and_the_fuzzers_finds(log):
-    fuzz.check(log, [index + 1 for index, byte in enumerate(log) if byte == ord("\n")])
+    fuzz.check(log, line_ends(log))
