@@ -12,7 +12,6 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from pathlib import Path
 
 from bench.live import JOB_PATTERN, Playback, add_fleet_arguments, scratch, verdict
@@ -48,7 +47,7 @@ class Trial:
         self._chance = random.Random(seed)
         self._broker, self._store, self._fleet = broker, store, fleet
         self._topics = fleet.topics
-        self.poisons = 0
+        self.poisons: list[bytes] = []
         self.workers = [fleet.worker(*_WORKER_FLAGS) for _ in range(2)]
         self.sinks = [fleet.sink() for _ in range(2)]
         # The playback shares this machine's cores with all that is restarting, and may write late.
@@ -128,10 +127,10 @@ class Trial:
 
     def duplicate_frames(self) -> None:
         raw, depth = self._topics.raw, self._chance.randint(10, 200)
-        with closing(Reader(self._fleet.options)) as reader:
+        with Reader(self._fleet.options) as reader:
             for partition, end in self._fleet.end_offsets(raw).items():
-                records = list(reader.read(raw, partition, max(0, end - depth)))
-                self._fleet.produce(raw, partition, [each.value for each in records if each.value != TICK])
+                values = [record.value for record in reader.read(raw, partition, max(0, end - depth))]
+                self._fleet.produce(raw, partition, [v for v in values if v not in (TICK, *self.poisons)])
 
     def poison(self) -> None:
         topics = self._topics
@@ -139,7 +138,7 @@ class Trial:
             opening = self._chance.choice([b"{not a message}", b"F\x01", b"P\x00lr\x01"])
             value = opening + self._chance.randbytes(self._chance.randint(0, 200))
             self._fleet.produce(topic, self._chance.randrange(topics.partitions), [value])
-            self.poisons += 1
+            self.poisons.append(value)
 
 
 def _disturb(trial: Trial, playback: Playback, seed: int, count: int, pause_s: float) -> Counter[str]:
@@ -202,7 +201,7 @@ def run_trial(folder: Path, seed: int, count: int, pause_s: float) -> bool:
             fleet.finish(agent)
         fleet.drain(timeout_s=300)
         laterank("run", playback.whole, JOB_PATTERN, f"--db={folder / 'undisturbed'}")
-        return _compare(fleet, folder / "undisturbed", trial.poisons)
+        return _compare(fleet, folder / "undisturbed", len(trial.poisons))
 
 
 def main() -> int:

@@ -41,18 +41,17 @@ def _publish(fleet: Fleet, folder: Path) -> None:
 
 
 def _print_shares(workers: list[Service]) -> list[float]:
-    """Returns each worker's share of the rows that all stages took."""
+    """Returns the workers' shares of the records to decode, the rows to match, and the CPU time."""
 
     def shares(label: str, metric: str, **labels: str) -> list[float]:
         amounts = [worker.metric(metric, **labels) for worker in workers]
-        parts = [amount / (sum(amounts) or 1) for amount in amounts]
+        parts = [amount / sum(amounts) for amount in amounts]
         print(f"       {label:<16}{sum(amounts):>14,.0f}   " + " and ".join(f"{part:.0%}" for part in parts))
         return parts
 
-    for stage in STAGES:
-        shares(f"{stage} rows", "laterank_stage_rows_total", stage=stage)
-    shares("CPU seconds", "process_cpu_seconds_total")
-    return shares("all rows", "laterank_stage_rows_total")
+    # One worker judges a job, from its window summaries. That work counts through the CPU time.
+    decode, match, _ = (shares(f"{stage} rows", "laterank_stage_rows_total", stage=stage) for stage in STAGES)
+    return [*decode, *match, *shares("CPU seconds", "process_cpu_seconds_total")]
 
 
 def main() -> int:
@@ -92,7 +91,7 @@ def main() -> int:
         met = [
             verdict(f"the culprit is {culprit.host} pid {culprit.pid}; paged: {paged[:3]}", paged == right),
             verdict(f"{stored:,} records stored", stored == written.records),
-            verdict("each worker took 40 to 60% of the rows", all(0.4 <= share <= 0.6 for share in shares)),
+            verdict("each worker took 40 to 60% of decoding, matching and CPU", max(shares) <= 0.6),
         ]
         for service in [*workers, sink]:
             peak_mb = service.memory_mb("VmHWM")

@@ -9,7 +9,6 @@ import statistics
 import sys
 import time
 from collections import deque
-from contextlib import closing
 
 from bench.live import Playback, add_fleet_arguments, new_fleet, verdict
 from laterank.producers.simulator.spec import JobSpec
@@ -30,7 +29,7 @@ def _spec(number: int) -> JobSpec:
 def _state_mb(fleet: Fleet) -> float:
     """What compaction leaves of the state topic."""
     topics = fleet.topics
-    with closing(Reader(fleet.options)) as reader:
+    with Reader(fleet.options) as reader:
         kept = [live_fragments(reader.read(topics.state, n, 0)) for n in range(topics.partitions)]
     return sum(len(fragment.data) for fragments in kept for fragment in fragments.values()) / 2**20
 

@@ -1,10 +1,11 @@
 """The Faust app: an agent for each stage, which feeds that stage's tasks in the runner."""
 
 import asyncio
-import contextlib
 import logging
+import math
 import threading
-from collections.abc import Callable, Coroutine
+import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -12,7 +13,7 @@ import faust
 from aiokafka.errors import KafkaError
 from faust.types import TP, StreamT
 
-from laterank.errors import BadInput
+from laterank.errors import BadInput, Unavailable
 from laterank.kafka import Topics, ensure_topics, unreachable
 from laterank.service import Monitor, retrying
 from laterank.stream.worker.clients import SESSION_TIMEOUT_S
@@ -22,7 +23,10 @@ from laterank.stream.worker.options import StreamOptions
 from laterank.stream.worker.runner import Runner
 from laterank.stream.worker.tasks import input_topics
 
+log = logging.getLogger(__name__)
+
 _LOG_APPEND_TIME = 1
+_SAME_OUTAGE_S = 60.0
 # Within the group's rebalance timeout. If saving takes longer, the next owner replays a little more.
 _HANDOVER_TIMEOUT_S = 20.0
 _LEAVE_TIMEOUT_S = 2.0
@@ -114,16 +118,23 @@ async def _consume(options: StreamOptions, topics: Topics, runner: Runner, finis
                 raise failure
     finally:
         starting.cancel()
-        # Leaving the group hands the partitions over at once.
-        await _briefly(app.stop())
+        # Leaving the group hands the partitions over at once. With the brokers away, that is left running.
+        await asyncio.wait([asyncio.ensure_future(app.stop())], timeout=_LEAVE_TIMEOUT_S)
 
 
-async def _briefly(work: Coroutine[Any, Any, None]) -> None:
-    task = asyncio.ensure_future(work)
-    await asyncio.wait([task], timeout=_LEAVE_TIMEOUT_S)
-    if task.done():
-        with contextlib.suppress(KafkaError, asyncio.CancelledError):
-            task.result()
+async def _keep_consuming(
+    options: StreamOptions, topics: Topics, runner: Runner, monitor: Monitor, finished: Future[None]
+) -> None:
+    said_s = -math.inf
+    while not finished.done():
+        try:
+            await _consume(options, topics, runner, finished)
+        except Unavailable as error:
+            if time.monotonic() - said_s > _SAME_OUTAGE_S:
+                log.warning("%s Retrying until it works.", error)
+            said_s, monitor.ready = time.monotonic(), False
+            monitor.errors.inc()
+            await asyncio.sleep(1)
 
 
 def run_worker(options: StreamOptions, monitor: Monitor, stop: threading.Event) -> None:
@@ -143,14 +154,12 @@ def run_worker(options: StreamOptions, monitor: Monitor, stop: threading.Event) 
         except BaseException as error:
             finished.set_exception(error)
 
-    def consume() -> None:
-        loop = asyncio.new_event_loop()
-        asyncio.set_event_loop(loop)
-        loop.run_until_complete(_consume(options, topics, runner, finished))
-
     threading.Thread(target=run_stages, name="stages", daemon=True).start()
+    # Not asyncio.run, which at the end would wait for Faust's tasks however long they hang.
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
     try:
-        retrying(consume, stop, monitor)
+        loop.run_until_complete(_keep_consuming(options, topics, runner, monitor, finished))
     finally:
         stop.set()
         finished.result()

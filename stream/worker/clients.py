@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
 
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 # The least that brokers allow by default. A killed member's partitions move after this long.
 SESSION_TIMEOUT_S = 6
-_ANSWER_TIMEOUT_S = 3.0
+_PROBE_TIMEOUT_S, _READ_TIMEOUT_S = 3.0, 15.0
 _QUEUE_BYTES = 64 << 20
 _DEAD_LETTER_LOG_EVERY_S = 10.0
 # Fetching ahead is bounded in bytes; librdkafka's default pause after a full queue is a whole second.
@@ -74,7 +74,7 @@ class BrokerWatch:
     def wait_if_down(self, client: Producer | Consumer) -> None:
         def probe() -> None:
             try:
-                client.list_topics(self._topics.raw, timeout=_ANSWER_TIMEOUT_S)
+                client.list_topics(self._topics.raw, timeout=_PROBE_TIMEOUT_S)
             except KafkaException:
                 raise unreachable(self._options, self._cause or "no answer") from None
 
@@ -155,7 +155,10 @@ class Outbox:
 
 
 class Reader:
-    """Reads a partition directly, outside any group. Raises Unavailable."""
+    """Reads a partition directly, outside any group. Raises Unavailable.
+
+    For one errand: a reader that is kept idle misses changes of leader, and is then refused.
+    """
 
     def __init__(self, options: KafkaOptions) -> None:
         self._options = options
@@ -166,26 +169,24 @@ class Reader:
     def bounds(self, topic: str, partition: int) -> tuple[int, int]:
         """The earliest offset that is kept, and the one after the last."""
         try:
-            return self._consumer.get_watermark_offsets(TopicPartition(topic, partition), _ANSWER_TIMEOUT_S)
+            return self._consumer.get_watermark_offsets(TopicPartition(topic, partition), _READ_TIMEOUT_S)
         except KafkaException as error:
             raise unreachable(self._options, f"{topic}: {error.args[0].str()}") from None
 
     def read(self, topic: str, partition: int, start: int) -> Iterator[Record]:
         """From `start` to the partition's end."""
         self._consumer.assign([TopicPartition(topic, partition, start)])
-        try:
-            while True:
-                message = self._consumer.poll(_ANSWER_TIMEOUT_S)
-                if message is None:
-                    raise unreachable(self._options, f"no answer for {topic}")
-                if (error := message.error()) is None:
-                    yield record_of(message)
-                elif error.code() == KafkaError._PARTITION_EOF:
-                    return
-                else:
-                    raise unreachable(self._options, f"{topic}: {error.str()}")
-        finally:
-            self._consumer.unassign()
+        while (message := self._consumer.poll(_READ_TIMEOUT_S)) is not None:
+            if (error := message.error()) is None:
+                yield record_of(message)
+            elif error.code() == KafkaError._PARTITION_EOF:
+                return
+            else:
+                raise unreachable(self._options, f"{topic}: {error.str()}")
+        raise unreachable(self._options, f"no answer for {topic}")
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         self._consumer.close()

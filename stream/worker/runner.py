@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
 
+from confluent_kafka import OFFSET_BEGINNING
 from prometheus_client import Counter, Gauge
 
 from laterank.errors import BadInput, BadMessage, NewerFormat
@@ -39,7 +40,6 @@ class Runner:
         self._options, self._topics, self._monitor, self._stop = options, topics, monitor, stop
         self._inbox = Inbox()
         self._outbox = Outbox(options, topics, monitor, stop)
-        self._reader = Reader(options)
         self._checkpoints = Checkpoints(topics.state, self._outbox)
         self._tasks: dict[Partition, Task] = {}
         self._generation = -1
@@ -89,7 +89,6 @@ class Runner:
             raise
         self._checkpoint()
         self._outbox.confirm()
-        self._reader.close()
 
     def _keep_time(self) -> None:
         now_s = time.monotonic()
@@ -120,12 +119,9 @@ class Runner:
         self._generation = generation
         self._tasks = {partition: task for partition, task in self._tasks.items() if partition in kept}
         self._behind_ms.clear()
-        new = partitions - set(self._tasks)
-        for number in sorted({number for _, number in new}):
-            load = partial(self._load, number, {topic for topic, other in new if other == number})
-            retrying(load, self._stop, self._monitor)
-            if self._stop.is_set():
-                return
+        retrying(partial(self._load, partitions), self._stop, self._monitor)
+        if self._stop.is_set():
+            return
         owned = {
             stage: sorted(task.partition for task in self._tasks.values() if task.name == stage)
             for stage in STAGES
@@ -135,19 +131,22 @@ class Runner:
         log.info("working on %s", ", ".join(f"{stage} {numbers}" for stage, numbers in owned.items()))
         self._monitor.ready = True
 
-    def _load(self, number: int, topics: set[str]) -> None:
-        earliest, end = self._reader.bounds(self._topics.state, number)
-        fragments = live_fragments(self._reader.read(self._topics.state, number, earliest) if end else [])
-        for stage, topic in input_topics(self._topics).items():
-            if topic in topics:
-                task = new_task(stage, number, self._topics, self._options)
-                self._checkpoints.restore(task, fragments)
-                if task.resume_offset > self._reader.bounds(topic, number)[1]:
-                    raise BadInput(
-                        f"the saved state is ahead of {topic} partition {number}, so that topic was deleted "
-                        "or has lost messages. Start afresh with another --topic-prefix."
-                    )
-                self._tasks[topic, number] = task
+    def _load(self, partitions: set[Partition]) -> None:
+        new = partitions - set(self._tasks)
+        with Reader(self._options) as reader:
+            for number in sorted({number for _, number in new}):
+                fragments = live_fragments(reader.read(self._topics.state, number, OFFSET_BEGINNING))
+                for stage, topic in input_topics(self._topics).items():
+                    if (topic, number) not in new:
+                        continue
+                    task = new_task(stage, number, self._topics, self._options)
+                    self._checkpoints.restore(task, fragments)
+                    if task.resume_offset and task.resume_offset > reader.bounds(topic, number)[1]:
+                        raise BadInput(
+                            f"the saved state is ahead of {topic} partition {number}, so that topic was "
+                            "deleted or has lost messages. Start afresh with another --topic-prefix."
+                        )
+                    self._tasks[topic, number] = task
 
     def _receive(self, record: Record) -> None:
         partition = record.topic, record.partition
@@ -166,15 +165,16 @@ class Runner:
 
     def _fill_gap(self, task: Task, until: int) -> None:
         """The state's offset rules: what Faust dropped in a rebalance, or the group skipped, is read here."""
-        earliest, _ = self._reader.bounds(task.topic, task.partition)
-        if earliest > task.next_offset:
-            report_loss(task.topic, task.partition, task.next_offset, min(earliest, until), self._monitor)
-            task.next_offset = min(earliest, until)
-        for record in self._reader.read(task.topic, task.partition, task.next_offset):
-            if record.offset >= until or self._stop.is_set():
-                break
-            self._take(task, record)
-            self._keep_time()
+        with Reader(self._options) as reader:
+            earliest, _ = reader.bounds(task.topic, task.partition)
+            if earliest > task.next_offset:
+                report_loss(task.topic, task.partition, task.next_offset, min(earliest, until), self._monitor)
+                task.next_offset = min(earliest, until)
+            for record in reader.read(task.topic, task.partition, task.next_offset):
+                if record.offset >= until or self._stop.is_set():
+                    break
+                self._take(task, record)
+                self._keep_time()
 
     def _take(self, task: Task, record: Record) -> None:
         started_s, taken_rows = time.monotonic(), task.taken_rows

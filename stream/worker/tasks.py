@@ -10,7 +10,7 @@ from functools import partial
 
 import msgspec
 
-from laterank.errors import BadMessage
+from laterank.errors import BadInput, BadMessage
 from laterank.frames import Frame
 from laterank.kafka import Topics
 from laterank.stream.decode_stage import DecodeStage
@@ -75,8 +75,14 @@ class Task(ABC):
         return messages.split_parcel(stamp, msgspec.msgpack.encode(saved))
 
     def restore(self, offset: int, content: bytes) -> None:
-        saved = msgspec.msgpack.decode(content, type=_Saved)
-        self.stage.restore(saved.stage)
+        try:
+            saved = msgspec.msgpack.decode(content, type=_Saved)
+            self.stage.restore(saved.stage)
+        except msgspec.DecodeError as error:
+            raise BadInput(
+                f"the {self.name} state of partition {self.partition} in {self._topics.state} cannot be "
+                f"read: {error}. Run the release that saved it, or start afresh with another --topic-prefix."
+            ) from None
         self._clock_ms, self._assembler = saved.clock_ms, saved.assembler
         self.next_offset = self.resume_offset = offset
 

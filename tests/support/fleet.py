@@ -1,5 +1,6 @@
 """Agents, workers and sinks as real processes, for tests and benchmarks."""
 
+import contextlib
 import itertools
 import os
 import subprocess
@@ -12,12 +13,14 @@ from pathlib import Path
 
 import pytest
 from confluent_kafka import ConsumerGroupTopicPartitions, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, OffsetSpec
+from confluent_kafka.admin import AdminClient
 from prometheus_client.parser import text_string_to_metric_families
 
+from laterank.errors import Unavailable
 from laterank.kafka import KafkaOptions, ensure_topics
 from laterank.sinks.options import StoreOptions
 from laterank.sinks.store import open_store
+from laterank.stream.worker.clients import Reader
 from tests.support.waiting import free_port, wait_until
 
 LATERANK = [sys.executable, "-m", "laterank"]
@@ -177,9 +180,12 @@ class Fleet:
         assert producer.flush(120) == 0, f"Kafka did not take the messages for {topic}"
 
     def end_offsets(self, topic):
-        wanted = {TopicPartition(topic, n): OffsetSpec.latest() for n in range(self.options.partitions)}
-        answers = self.admin.list_offsets(wanted, request_timeout=60)
-        return {place.partition: answer.result().offset for place, answer in answers.items()}
+        def ask():
+            # A broker that has just restarted answers before it leads its partitions again.
+            with contextlib.suppress(Unavailable), Reader(self.options) as reader:
+                return {number: reader.bounds(topic, number)[1] for number in range(self.options.partitions)}
+
+        return wait_until(ask, f"the end of {topic}")
 
     def committed(self, group, topic):
         """By partition, for the group `stream` or `sink`."""

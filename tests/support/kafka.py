@@ -42,9 +42,11 @@ class LocalKafka:
         def answers():
             assert self.process.poll() is None, f"the broker stopped:\n{log.read_text()[-3000:]}"
             try:
-                return admin.list_topics(timeout=1).brokers
+                cluster = admin.list_topics(timeout=1)
             except KafkaException:
                 return False
+            partitions = [each for topic in cluster.topics.values() for each in topic.partitions.values()]
+            return cluster.brokers and all(partition.leader >= 0 for partition in partitions)
 
         wait_until(answers, "Kafka to start", timeout_s=240)
 
@@ -69,7 +71,7 @@ def require_local_kafka():
         missing("deploy/local-kafka needs Java 17 and Maven")
 
 
-def _docker_runs():
+def docker_runs():
     return shutil.which("docker") and subprocess.run(["docker", "info"], capture_output=True).returncode == 0
 
 
@@ -78,7 +80,7 @@ def kafka(tmp_path_factory):
     """A broker's "host:port". LATERANK_TEST_KAFKA names one that is already running."""
     if address := os.environ.get("LATERANK_TEST_KAFKA"):
         yield address
-    elif _docker_runs():
+    elif docker_runs():
         from testcontainers.kafka import KafkaContainer
 
         with KafkaContainer().with_kraft() as container:

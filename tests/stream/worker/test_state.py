@@ -1,6 +1,5 @@
 import random
 import threading
-from contextlib import closing
 from dataclasses import dataclass
 
 import pytest
@@ -41,7 +40,7 @@ class Owner:
 
     def live(self):
         self.outbox.confirm()
-        with closing(Reader(self.options)) as reader:
+        with Reader(self.options) as reader:
             return live_fragments(reader.read(self.topics.state, 0, 0))
 
     def save(self, offset):

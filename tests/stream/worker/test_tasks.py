@@ -3,7 +3,7 @@ import random
 import msgspec
 import pytest
 
-from laterank.errors import BadMessage
+from laterank.errors import BadInput, BadMessage
 from laterank.frames import Frame, FrameHeader
 from laterank.producers.simulator.files import write_job
 from laterank.stream.settings import StageOptions
@@ -49,6 +49,11 @@ def test_a_batch_from_the_wrong_place_is_bad(stamp):
     (value,) = split_parcel(stamp, encode_batch(Batch(0, Progress(0))))
     with pytest.raises(BadMessage, match="does not feed this topic"):
         new_task("match", 0, TOPICS, StageOptions()).take(Record("match", 0, 0, 0, value))
+
+
+def test_state_that_cannot_be_read_is_explained():
+    with pytest.raises(BadInput, match="judge state of partition 0 in state cannot be read"):
+        new_task("judge", 0, TOPICS, StageOptions()).restore(5, msgspec.msgpack.encode({"stage": 1}))
 
 
 def test_crashes_at_any_point_change_no_result(tmp_path):

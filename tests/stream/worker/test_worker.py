@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -38,7 +37,7 @@ def owned(worker):
 
 
 def saved(fleet, stage, partition=0):
-    with closing(Reader(fleet.options)) as reader:
+    with Reader(fleet.options) as reader:
         return latest_snapshot(live_fragments(reader.read(fleet.topics.state, partition, 0)), stage)
 
 
