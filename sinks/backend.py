@@ -68,15 +68,15 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-def explain(message: str, store_name: str, *, inserting: bool = False) -> LaterankError:
-    """Turns the engine's message into ours."""
+def explain(message: str, store_name: str, *, blameless: bool = False) -> LaterankError:
+    """Turns the engine's message into ours. `blameless` is for calls that hold no query of the user's."""
     found = _ENGINE_ERROR.match(message)
     cause, code = (found[1], found[2]) if found else (message.strip(), "")
     # A syntax error goes on to list every word that could have come next.
     cause = cause.split(". Expected one of:")[0][:1000].rstrip(": ") + (f" ({code})" if code else "")
     cause = printable(" ".join(cause.split()))
-    if inserting or not found or _PASSING.search(code):
-        if code == "TIMEOUT_EXCEEDED" and not inserting:
+    if blameless or not found or _PASSING.search(code):
+        if code == "TIMEOUT_EXCEEDED" and not blameless:
             return Unavailable(f"the query took too long: {cause}. Narrow it to one job or a shorter time.")
         return Unavailable(f"the store {store_name} failed: {cause}. Check its disk, memory and load.")
     return BadInput(f"the store refused the query: {cause}")

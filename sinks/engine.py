@@ -27,6 +27,8 @@ _CONFIG = """<clickhouse>
     <background_pool_size>2</background_pool_size>
     <background_merges_mutations_concurrency_ratio>16</background_merges_mutations_concurrency_ratio>
     <background_schedule_pool_size>4</background_schedule_pool_size>
+    <max_parts_cleaning_thread_pool_size>2</max_parts_cleaning_thread_pool_size>
+    <memory_worker_period_ms>1000</memory_worker_period_ms>
     <max_thread_pool_free_size>16</max_thread_pool_free_size>
     <merges_mutations_memory_usage_soft_limit>268435456</merges_mutations_memory_usage_soft_limit>
 </clickhouse>"""
@@ -53,7 +55,7 @@ class Engine:
         self._closed = False
         self._idle_writers: list[Any] = []
         config = Path(path, "engine.xml")
-        with self._in_use():
+        with self._in_use(blameless=True):
             if not config.exists() or config.read_text() != _CONFIG:
                 config.write_text(_CONFIG)
             # The engine lives for as long as one connection does.
@@ -61,7 +63,7 @@ class Engine:
             self._anchor.query(f"CREATE DATABASE IF NOT EXISTS {DATABASE}")
 
     @contextmanager
-    def _in_use(self, *, inserting: bool = False) -> Iterator[None]:
+    def _in_use(self, *, blameless: bool = False) -> Iterator[None]:
         with self._changed:
             if self._closed:
                 raise Unavailable(f"the store {self.name} was closed.")
@@ -69,7 +71,7 @@ class Engine:
         try:
             yield
         except (chdb.ChdbError, RuntimeError, OSError) as error:
-            raise explain(str(error), self.name, inserting=inserting) from None
+            raise explain(str(error), self.name, blameless=blameless) from None
         finally:
             with self._changed:
                 self._busy -= 1
@@ -110,7 +112,7 @@ class Engine:
         from clickhouse_connect.driver.exceptions import ClickHouseError
 
         # The client's own insert goes through a named temporary file, which a kill would leave behind.
-        with self._in_use(inserting=True), _memory_file() as file:
+        with self._in_use(blameless=True), _memory_file() as file:
             write_stream(rows, file)
             file.seek(0)
             target = f"{table} ({', '.join(rows.schema.names)})"
@@ -124,7 +126,7 @@ class Engine:
                     f"INSERT INTO {target} FROM INFILE '/dev/fd/{file.fileno()}' FORMAT ArrowStream"
                 )
             except ClickHouseError as error:
-                raise explain(str(error), self.name, inserting=True) from None
+                raise explain(str(error), self.name, blameless=True) from None
             finally:
                 if writer:
                     self._idle_writers.append(writer)

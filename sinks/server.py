@@ -6,6 +6,7 @@ import ssl
 import threading
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
+from typing import BinaryIO, cast
 from urllib.parse import unquote, urlsplit
 
 import clickhouse_connect
@@ -90,26 +91,29 @@ class Server:
             client = self._clients.get(timeout_s)
         if client is None:
             scheme, host, port = self._address
-            client = clickhouse_connect.get_client(
-                interface=scheme,
-                host=host,
-                port=port,
-                username=self._user,
-                password=self._password,
-                pool_mgr=self._pool,
-                connect_timeout=_CONNECT_TIMEOUT_S,
-                send_receive_timeout=timeout_s,
-                autogenerate_session_id=False,
-                query_retries=0,
-                compress=False,
-            )
+            try:
+                client = clickhouse_connect.get_client(
+                    interface=scheme,
+                    host=host,
+                    port=port,
+                    username=self._user,
+                    password=self._password,
+                    pool_mgr=self._pool,
+                    connect_timeout=_CONNECT_TIMEOUT_S,
+                    send_receive_timeout=timeout_s,
+                    autogenerate_session_id=False,
+                    query_retries=0,
+                    compress=False,
+                )
+            except (ValueError, TypeError, LookupError):
+                raise OSError("it does not answer as ClickHouse does") from None
             client.database = self.database
             with self._lock:
                 self._clients[timeout_s] = client
         return client
 
     @contextmanager
-    def _explained(self, *, inserting: bool = False) -> Iterator[None]:
+    def _explained(self, *, blameless: bool = False) -> Iterator[None]:
         try:
             yield
         except (ClickHouseError, urllib3.exceptions.HTTPError, OSError) as error:
@@ -120,7 +124,7 @@ class Server:
                     "Check --db-user, and --db-password-file or LATERANK_DB_PASSWORD."
                 ) from None
             if "DB::" in str(error):
-                raise explain(text, self.name, inserting=inserting) from None
+                raise explain(text, self.name, blameless=blameless) from None
             raise Unavailable(f"cannot reach the store {self.name}: {_network_cause(text)}.") from None
 
     def run(self, query: Query) -> Generator[bytes, None, None]:
@@ -134,14 +138,14 @@ class Server:
             response = client.raw_stream(
                 query.sql, parameters, settings, query.format, use_database=query.in_database
             )
-            with closing(response):
-                while chunk := response.read(1 << 20):
+            with closing(cast(BinaryIO, response)) as body:
+                while chunk := body.read(1 << 20):
                     if query.streaming and (late := _LATE_ERROR.search(chunk[-16384:])):
                         raise explain(late[1].decode(errors="replace"), self.name)
                     yield chunk
 
     def insert(self, table: str, rows: pa.Table) -> None:
-        with self._explained(inserting=True):
+        with self._explained(blameless=True):
             client = self._client(_INSERT_TIMEOUT_S)
             block = zstandard.compress(to_stream(rows), 1)
             settings = _allowed(client, INSERT_SETTINGS)

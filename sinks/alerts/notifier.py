@@ -72,6 +72,7 @@ class Notifier:
         silences = active_silences(self._store, now) if any(raised.values()) else []
         saved = load_entries(self._store, now - max_age)
         configured = {SOURCE_PREFIX + rule.name for rule in self.rules} | {"incidents", "agents"}
+        configured |= {"rules"} if self.rules else set()
         with self._lock:
             for key, outbox in self._outboxes.items():
                 outbox.adopt(saved.get(key, []))
@@ -91,7 +92,7 @@ class Notifier:
 
     def run_rules(self) -> None:
         # A rule that fails keeps its alerts as they were.
-        raised = self._raised_by_rules | {"rules": []}
+        raised: dict[str, list[Alert]] = self._raised_by_rules | {"rules": []}
         for rule in self.rules:
             try:
                 raised[SOURCE_PREFIX + rule.name] = rule_alerts(self._store, rule, self._clock())

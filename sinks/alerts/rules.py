@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from laterank.errors import BadInput
+from laterank.errors import BadInput, Unavailable
 from laterank.sinks.alerts.alert import Alert, known, make_labels
 from laterank.sinks.queries import NamedQuery, decode_sql, parse_query
 from laterank.sinks.statements import single_read
@@ -44,6 +44,8 @@ def check_rule(store: Store, rule: NamedQuery) -> None:
         store.query(f"DESCRIBE ({single_read(rule.sql)}\n)", rule.defaults, timeout_s=_TIMEOUT_S)
     except BadInput as error:
         raise BadInput(f"the alert rule {rule.name} cannot be used: {error}") from None
+    except Unavailable:
+        pass  # The service waits for the store, and the rule's first run checks it.
 
 
 def _alert(rule: NamedQuery, row: dict[str, Any], now: datetime) -> Alert:
@@ -62,7 +64,10 @@ def _alert(rule: NamedQuery, row: dict[str, Any], now: datetime) -> Alert:
 
 def rule_alerts(store: Store, rule: NamedQuery, now: datetime) -> list[Alert]:
     sql = f"SELECT * FROM ({single_read(rule.sql)}\n) LIMIT {MAX_ALERTS + 1}"
-    rows = store.rows(sql, rule.defaults, timeout_s=_TIMEOUT_S)
+    try:
+        rows = store.rows(sql, rule.defaults, timeout_s=_TIMEOUT_S)
+    except (ValueError, OverflowError, LookupError) as error:
+        raise BadInput(f"it returns a value that cannot be read ({error}). Convert it to text.") from None
     if len(rows) > MAX_ALERTS:
         raise BadInput(f"it returns more than {MAX_ALERTS} rows. Group them, by job for instance.")
     return [_alert(rule, row, now) for row in rows]

@@ -26,4 +26,5 @@ CREATE TABLE IF NOT EXISTS stored_deliveries (
 )
 ENGINE = ReplacingMergeTree(version)
 ORDER BY (receiver, id)
+TTL stored_at + toIntervalDay(365)
 SETTINGS {table_settings};

@@ -8,11 +8,16 @@ from datetime import timedelta
 import pytest
 
 from laterank.cli import main
+from laterank.pipeline import Stages
+from laterank.producers.simulator.batches import batches
+from laterank.producers.simulator.spec import JobSpec
+from laterank.sinks.buffer import RowBuffer
 from laterank.sinks.migrate import latest_version
 from laterank.sinks.options import StoreOptions
 from laterank.sinks.retention import RAW_TABLES, WINDOW_TABLES
 from laterank.sinks.statements import split_statements
 from laterank.sinks.store import open_store
+from laterank.stream.settings import StageOptions
 from laterank.tables import SCHEMAS
 from tests.sinks.store_fixture import FOLDER, contents
 from tests.support.store import SOME_TIME, full_row, put
@@ -101,3 +106,16 @@ def test_a_job_and_a_time_range_reach_the_key_through_the_view(store, view):
     sql = f"""SELECT * FROM {view} WHERE job = '1' AND {time} >= {{since:DateTime64(6)}}
         AND {time} < {{since:DateTime64(6)}} + 60 SETTINGS max_rows_to_read = 30000"""
     assert store.query(sql, {"since": SOME_TIME + timedelta(hours=2)}).num_rows == 300
+
+
+def test_a_simulated_record_takes_at_most_8_bytes_with_its_windows(store):
+    stages, buffer = Stages(StageOptions()), RowBuffer()
+    spec = JobSpec(gpus=32, duration_s=120, tensor=4, pipeline=2, layers=2, microbatches=2)
+    for batch in batches(spec, batch_s=20):
+        buffer.add(stages.feed_decoded(batch.rows, batch.marks, batch.clock_ms))
+    buffer.flush(store)
+    sql = """SELECT sum(bytes_on_disk) / (SELECT count() FROM collectives) AS size, uniq(table) AS tables
+        FROM system.parts WHERE active AND database = currentDatabase()"""
+    (found,) = store.rows(sql)
+    assert found["tables"] > 5
+    assert found["size"] <= 8

@@ -11,6 +11,7 @@ from laterank.sinks.buffer import RowBuffer
 from laterank.sinks.options import StoreOptions
 from laterank.sinks.store import open_store
 from tests.support.clickhouse import Front, new_database
+from tests.support.receivers import Hook
 from tests.support.store import put, table_of
 from tests.support.waiting import free_port
 
@@ -113,4 +114,9 @@ def test_a_newer_server_is_refused_untouched(clickhouse):
 def test_an_unreadable_certificate_is_named(tmp_path):
     options = StoreOptions(db=f"https://127.0.0.1:{free_port()}", db_ca=tmp_path / "absent.pem")
     with pytest.raises(BadInput, match="--db-ca"), open_store(options):
+        pass
+
+
+def test_another_service_on_the_port_is_named():
+    with Hook() as hook, pytest.raises(Unavailable, match="HTTP port"), open_store(StoreOptions(db=hook.url)):
         pass

@@ -17,7 +17,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         hook = self.server.hook
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        body = json.loads(body) if self.headers.get_content_type() == "application/json" else body
         status = hook.answer(body)
         if status == 200:
             hook.headers = self.headers

@@ -14,6 +14,7 @@ from laterank.sinks.alerts.notifier import Notifier, delivering
 from laterank.sinks.alerts.silences import active_silences, add_silence, remove_silence
 from laterank.sinks.options import AlertOptions, StoreOptions
 from laterank.sinks.store import open_store
+from tests.support.data import ROOT
 from tests.support.receivers import Alertmanager, Hook
 from tests.support.store import put
 from tests.support.waiting import free_port, wait_until
@@ -339,11 +340,26 @@ SELECT host, pid, score FROM scores WHERE score > {above:Float64};"""
     assert hook.bodies[3]["status"] == "resolved"
 
 
-def test_a_rule_that_fails_says_so(store, hook, tmp_path):
-    (tmp_path / "flood.sql").write_text("SELECT toString(number) AS n FROM system.numbers")
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("SELECT number FROM system.numbers", "more than 1000 rows"),
+        ("SELECT unhex('ff') AS a", "cannot be read"),
+    ],
+)
+def test_a_rule_that_fails_says_so(store, hook, tmp_path, text, cause):
+    (tmp_path / "flood.sql").write_text(text)
     Service(store, webhook=[hook.url], alert_rule=[tmp_path]).step()
     assert told(hook) == [("rule-failed:flood", "firing")]
-    assert "more than 1000 rows" in hook.bodies[0]["annotations"]["summary"]
+    assert cause in hook.bodies[0]["annotations"]["summary"]
+
+
+def test_the_manuals_rule_works(store, hook, tmp_path):
+    (tmp_path / "a.sql").write_text((ROOT / "docs/alerts.md").read_text().split("```sql")[1].split("```")[0])
+    service = Service(store, webhook=[hook.url], alert_rule=[tmp_path])
+    service.agent("n1", "running", unreadable_files=2, labels='{"rack":"r1"}')
+    service.step()
+    assert hook.bodies[0]["labels"] == {"alertname": "a", "severity": "warning", "node": "n1", "rack": "r1"}
 
 
 @pytest.mark.parametrize("text", ["DROP VIEW jobs", "SELECT nonesuch FROM jobs", "SELECT {a:Int8}", ""])
