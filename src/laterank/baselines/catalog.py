@@ -20,7 +20,7 @@ _RESULTS = f"SELECT run_id, bytes, datatype, in_place, busbw_gbs FROM baselines 
 
 def save_runs(store: Store, runs: Sequence[Run], read_at: datetime) -> None:
     headers = [run.__dict__ | {"run_id": run.id, "read_at": read_at} for run in runs]
-    results = [header | result.__dict__ for header in headers for result in header["results"]]
+    results = [header | vars(each) for header, run in zip(headers, runs, strict=True) for each in run.results]
     # A run counts once it is listed, so its results go in first.
     for table, rows in (("baselines", results), ("baseline_runs", headers)):
         if rows:
@@ -34,6 +34,6 @@ def load_runs(store: Store, hosts: Sequence[str] = ()) -> list[Run]:
     results = defaultdict(list)
     for row in store.rows(_RESULTS, parameters) if headers else ():
         results[row.pop("run_id")].append(Result(**row))
-    return [
-        Run(**row | {"hosts": tuple(row["hosts"]), "results": tuple(results[row["id"]])}) for row in headers
-    ]
+    for row in headers:
+        row.update(hosts=tuple(row["hosts"]), results=tuple(results[row["id"]]))
+    return [Run(**row) for row in headers]

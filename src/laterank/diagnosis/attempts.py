@@ -66,8 +66,8 @@ class Attempt:
         return self.ended_at or self.updated_at
 
 
-def find_attempts(store: Store, span: Span, job: str | None = None) -> dict[str, list[Attempt]]:
-    """The attempts that ran within the span, by job and oldest first."""
+def find_attempts(store: Store, span: Span, job: str | None = None) -> list[Attempt]:
+    """The attempts that ran within the span, oldest first."""
     of_job = "1" if job is None else "job = {job:String}"
     parameters = span.parameters | {"job": job or ""}
     attempts = store.rows(
@@ -84,13 +84,13 @@ def find_attempts(store: Store, span: Span, job: str | None = None) -> dict[str,
     incidents = defaultdict(list)
     for incident in read_incidents(store, f"{of_job} AND {INCIDENT_IN_SPAN}", parameters):
         incidents[incident.job, incident.attempt].append(incident)
-    jobs = defaultdict(list)
+    found = []
     for row in attempts:
         attempt = Attempt(**row, incidents=incidents[row["job"], row["attempt"]])
         if span.since > (attempt.started_at or _LAST) or span.until < attempt.latest:
             _narrow(attempt, span)
-        jobs[attempt.job].append(attempt)
-    return dict(jobs)
+        found.append(attempt)
+    return found
 
 
 def read_incidents(store: Store, condition: str, parameters: dict[str, Any]) -> list[Incident]:
@@ -118,7 +118,7 @@ def _narrow(attempt: Attempt, span: Span) -> None:
 
 
 def attempts_of(store: Store, job: str, span: Span = ALWAYS, attempt: str | None = None) -> list[Attempt]:
-    found = find_attempts(store, span, job).get(job, [])
+    found = find_attempts(store, span, job)
     if chosen := [each for each in found if attempt in (None, each.attempt)]:
         return chosen
     if found:

@@ -20,7 +20,14 @@ from laterank.diagnosis.cause import (
     without_evidence,
 )
 from laterank.diagnosis.comparison import changes, compare_pace
-from laterank.diagnosis.facts import LONGEST_SPAN, Facts, last_minutes, recorded_span
+from laterank.diagnosis.facts import (
+    LONGEST_SPAN,
+    Facts,
+    last_minutes,
+    read_members,
+    read_transfers,
+    recorded_spans,
+)
 from laterank.diagnosis.health import Device, Difference, differences, gpu_running, read_devices
 from laterank.diagnosis.hint import hint_from, read_lags
 from laterank.diagnosis.model import Basis, Comparison, Hint
@@ -43,7 +50,7 @@ class Case:
 
     @cached_property
     def recorded(self) -> Span | None:
-        return recorded_span(self._store, self.attempt, self._within)
+        return recorded_spans(self._store, [self.attempt], self._within)[0]
 
     def _telling_span(self) -> Span | None:
         """That of the gravest incident, or else of the job."""
@@ -174,3 +181,18 @@ class Case:
             return self.attempt.gpu_hours_lost
         lost = max(comm.cost for comm in rating.slow) * self.attempt.gpus * self.recorded.length_s / 3600
         return lost + (self.attempt.gpu_hours_lost or 0)
+
+
+def open_cases(
+    store: Store, attempts: Sequence[Attempt], within: Span, runs: Sequence[Run], earlier: Facts | None = None
+) -> list[Case]:
+    """Reads for all the attempts at once what their verdicts will need."""
+    cases = [Case(store, attempt, within, runs, earlier) for attempt in attempts]
+    if runs or within != ALWAYS:
+        for case, span in zip(cases, recorded_spans(store, attempts, within), strict=True):
+            case.recorded = span
+    if runs:
+        transfers = read_transfers(store, [(case.attempt, case.facts.span) for case in cases])
+        for case, members, own in zip(cases, read_members(store, attempts), transfers, strict=True):
+            case.facts.members, case.facts.transfers = members, own
+    return cases

@@ -1,5 +1,6 @@
 """Walks the tree of questions for one job, or sums up many."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -8,9 +9,9 @@ from laterank.baselines.catalog import load_runs
 from laterank.baselines.plan import Launcher
 from laterank.diagnosis.answers import answers
 from laterank.diagnosis.attempts import ALWAYS, Attempt, Span, attempts_of, find_attempts
-from laterank.diagnosis.case import Case
+from laterank.diagnosis.case import Case, open_cases
 from laterank.diagnosis.cause import Cause
-from laterank.diagnosis.facts import Facts, recorded_span
+from laterank.diagnosis.facts import Facts, recorded_spans
 from laterank.diagnosis.model import AttemptSummary, Diagnosis, JobSummary
 from laterank.diagnosis.next_steps import Advisor
 from laterank.diagnosis.notes import notes
@@ -37,7 +38,7 @@ def diagnose_job(
     # An attempt is compared with another of its own job only when that was asked for, and then the latest.
     attempts = attempts[-1:] if against == job else attempts
     earlier = None if against is None else _earlier(store, against, attempts[-1])
-    cases = [Case(store, each, within, runs, earlier) for each in attempts]
+    cases = open_cases(store, attempts, within, runs, earlier)
     case = _gravest(cases)
     advisor = Advisor(case, launcher, store_flags)
     return Diagnosis(
@@ -53,10 +54,11 @@ def diagnose_job(
 
 def summarise_jobs(store: Store, within: Span = ALWAYS) -> list[JobSummary]:
     """The costliest comes first."""
-    runs = load_runs(store)
+    by_job = defaultdict(list)
+    for case in open_cases(store, find_attempts(store, within), within, load_runs(store)):
+        by_job[case.attempt.job].append(case)
     summaries = []
-    for attempts in find_attempts(store, within).values():
-        cases = [Case(store, attempt, within, runs) for attempt in attempts]
+    for cases in by_job.values():
         case = _gravest(cases)
         summaries.append(JobSummary(**_summary(case, case.fault, cases)))
     summaries.reverse()
@@ -71,7 +73,7 @@ def _earlier(store: Store, job: str, later: Attempt) -> Facts:
         )
     before = [each for each in others if each.latest <= later.latest] or others
     attempt = max(before, key=lambda each: (each.verdict != "insufficient_data", each.latest))
-    return Facts(store, attempt, lambda: recorded_span(store, attempt, ALWAYS))
+    return Facts(store, attempt, lambda: recorded_spans(store, [attempt], ALWAYS)[0])
 
 
 def _gravest(cases: Sequence[Case]) -> Case:

@@ -5,18 +5,39 @@ Every query covers a few minutes, so a diagnosis takes as long for a job of a mo
 
 import json
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
-from laterank.diagnosis.attempts import SINCE, UNTIL, Attempt, Span
+from laterank.diagnosis.attempts import ALWAYS, SINCE, UNTIL, Attempt, Span
 from laterank.sinks.store import Store
 
 LONGEST_SPAN = timedelta(minutes=10)
-_OF_ATTEMPT = "job = {job:String} AND attempt = {attempt:String}"
-_IN_SPAN = f"{_OF_ATTEMPT} AND window_start >= {SINCE} AND window_start < {UNTIL}"
+_OF_JOB, _IN_TIME = "job = {job:String}", f"window_start >= {SINCE} AND window_start < {UNTIL}"
+_OF_ATTEMPT = f"{_OF_JOB} AND attempt = {{attempt:String}}"
+_IN_SPAN = f"{_OF_ATTEMPT} AND {_IN_TIME}"
+_ATTEMPTS_IN_QUERY = 50
+
+_RECORDED = """
+SELECT job, attempt, min(window_start) AS since, max(window_end) AS until
+FROM job_windows WHERE {where} AND records > 0 GROUP BY job, attempt
+"""
+_MEMBERS = """
+SELECT job, attempt, host, pid, slot, coalesce(any(node), host) AS node, coalesce(any(gpu), '') AS bus_id,
+    groupUniqArray(comm) AS comms
+FROM members WHERE {where} GROUP BY job, attempt, host, pid, slot
+"""
+# In the other ops a rank can finish alone or wait for its partner, so no time is the transfer's own.
+_TRANSFERS = """
+SELECT job, attempt, comm, op, size_class, any(t.nranks) AS nranks, any(t.nnodes) AS nnodes,
+    quantileExactLow(t.bytes) AS bytes, sum(t.ops) AS ops, sum(t.total_bytes) AS total_bytes,
+    quantileExactLow(0.9)(t.busbw_gbs) AS busbw_gbs, quantileExactLow(t.exec_us) AS exec_us
+FROM transfers AS t
+WHERE {where} AND op IN ('AllReduce', 'AllGather', 'ReduceScatter') AND t.busbw_gbs > 0
+GROUP BY job, attempt, comm, op, size_class ORDER BY comm, op, size_class
+"""
 
 
 @dataclass(frozen=True, order=True)
@@ -68,14 +89,48 @@ class Event:
     detail: dict[str, Any]
 
 
-def recorded_span(store: Store, attempt: Attempt, within: Span) -> Span | None:
+def _read_each(
+    store: Store, sql: str, scopes: Sequence[tuple[Attempt, Span | None]], *, timed: bool = True
+) -> list[list[dict[str, Any]]]:
+    """The rows of each attempt in its own span. A query costs more to plan than to run, so they share one."""
+    rows = defaultdict(list)
+    wanted = [(attempt, span) for attempt, span in scopes if span]
+    for start in range(0, len(wanted), _ATTEMPTS_IN_QUERY):
+        conditions, parameters = [], {}
+        for index, (attempt, span) in enumerate(wanted[start : start + _ATTEMPTS_IN_QUERY]):
+            conditions.append((f"{_OF_JOB} AND {_IN_TIME}" if timed else _OF_JOB).replace(":", f"{index}:"))
+            parameters |= {f"{name}{index}": value for name, value in (attempt.key | span.parameters).items()}
+        # `attempt` comes out of a join, so the condition is repeated without it for the index to use.
+        exact = " OR ".join(
+            f"({text} AND attempt = {{attempt{n}:String}})" for n, text in enumerate(conditions)
+        )
+        where = f"({' OR '.join(f'({text})' for text in conditions)}) AND ({exact})"
+        for row in store.rows(sql.format(where=where), parameters):
+            rows[row.pop("job"), row.pop("attempt")].append(row)
+    return [rows[attempt.job, attempt.attempt] for attempt, _ in scopes]
+
+
+def recorded_spans(store: Store, attempts: Sequence[Attempt], within: Span) -> list[Span | None]:
     """From the first to the last window with records."""
-    rows = store.rows(
-        f"SELECT min(window_start) AS since, max(window_end) AS until FROM job_windows "
-        f"WHERE {_IN_SPAN} AND records > 0 HAVING count() > 0",
-        attempt.key | within.parameters,
-    )
-    return Span(**rows[0]) if rows else None
+    found = _read_each(store, _RECORDED, [(attempt, within) for attempt in attempts])
+    return [Span(**rows[0]) if rows else None for rows in found]
+
+
+def read_members(store: Store, attempts: Sequence[Attempt]) -> list[dict[str, set[Gpu]]]:
+    """The GPUs of each communicator."""
+    found = []
+    for rows in _read_each(store, _MEMBERS, [(attempt, ALWAYS) for attempt in attempts], timed=False):
+        members = defaultdict(set)
+        for row in rows:
+            comms, gpu = row.pop("comms"), Gpu(**row)
+            for comm in comms:
+                members[comm].add(gpu)
+        found.append(dict(members))
+    return found
+
+
+def read_transfers(store: Store, scopes: Sequence[tuple[Attempt, Span | None]]) -> list[list[Transfer]]:
+    return [[Transfer(**row) for row in rows] for rows in _read_each(store, _TRANSFERS, scopes)]
 
 
 def last_minutes(span: Span) -> Span:
@@ -98,20 +153,7 @@ class Facts:
 
     @cached_property
     def members(self) -> dict[str, set[Gpu]]:
-        rows = self.store.rows(
-            f"""
-            SELECT host, pid, slot, coalesce(any(node), host) AS node, coalesce(any(gpu), '') AS bus_id,
-                groupUniqArray(comm) AS comms
-            FROM members WHERE {_OF_ATTEMPT} GROUP BY host, pid, slot
-            """,
-            self.attempt.key,
-        )
-        members = defaultdict(set)
-        for row in rows:
-            comms = row.pop("comms")
-            for comm in comms:
-                members[comm].add(Gpu(**row))
-        return dict(members)
+        return read_members(self.store, [self.attempt])[0]
 
     @cached_property
     def gpus(self) -> list[Gpu]:
@@ -125,28 +167,19 @@ class Facts:
 
     @cached_property
     def transfers(self) -> list[Transfer]:
-        # In the other ops a rank can finish alone or wait for its partner, so no time is the transfer's own.
-        rows = self._in_span(
-            f"""
-            SELECT comm, op, size_class, any(t.nranks) AS nranks, any(t.nnodes) AS nnodes,
-                quantileExactLow(t.bytes) AS bytes, sum(t.ops) AS ops, sum(t.total_bytes) AS total_bytes,
-                quantileExactLow(0.9)(t.busbw_gbs) AS busbw_gbs, quantileExactLow(t.exec_us) AS exec_us
-            FROM transfers AS t
-            WHERE {_IN_SPAN} AND op IN ('AllReduce', 'AllGather', 'ReduceScatter') AND t.busbw_gbs > 0
-            GROUP BY comm, op, size_class ORDER BY comm, op, size_class
-            """
-        )
-        return [Transfer(**row) for row in rows]
+        return read_transfers(self.store, [(self.attempt, self.span)])[0]
 
     @cached_property
     def pace(self) -> Pace | None:
+        means = ", ".join(
+            f"sum(w.{share} * weight) / sumIf(weight, w.{share} IS NOT NULL) AS {share}"
+            for share in ("own_share", "transfer_share", "wait_share")
+        )
         rows = self._in_span(
             f"""
             SELECT (max(toUnixTimestamp64Micro(window_end)) - min(toUnixTimestamp64Micro(window_start))) / 1e6
                     AS wall_s,
-                avg(w.step_us) AS step_us, avgWeighted(w.own_share, weight) AS own_share,
-                avgWeighted(w.transfer_share, weight) AS transfer_share,
-                avgWeighted(w.wait_share, weight) AS wait_share
+                avg(w.step_us) AS step_us, {means}
             -- Weighted so, a share times the mean step is the mean time, also where the pace changed.
             FROM (SELECT *, ifNull(step_us, 1) AS weight FROM job_windows WHERE {_IN_SPAN}) AS w
             HAVING own_share + transfer_share + wait_share > 0

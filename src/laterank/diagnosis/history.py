@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from laterank.baselines.catalog import load_runs
 from laterank.baselines.runs import Run
 from laterank.diagnosis.attempts import ALWAYS, SINCE, UNTIL, Span, find_attempts
-from laterank.diagnosis.case import Case
+from laterank.diagnosis.case import Case, open_cases
 from laterank.diagnosis.health import read_changes
 from laterank.diagnosis.render import wrapped
 from laterank.errors import BadInput
@@ -99,15 +99,13 @@ def _visits(
         parameters | period.parameters | {"hosts": sorted(set(hosts.values()))},
     )
     scores = {(row["job"], row["attempt"]): row["score"] for row in rows}
-    attempts = [each for job in find_attempts(store, period).values() for each in job]
+    attempts = [each for each in find_attempts(store, period) if (each.job, each.attempt) in hosts]
     visits = []
-    for attempt in sorted(attempts, key=lambda each: each.started_at or each.updated_at):
-        key = attempt.job, attempt.attempt
-        if key in hosts and period.length_s > 0:
-            case = Case(store, attempt, period, runs)
-            role = _role(case, hosts[key], seen=scores.get(key) is not None)
-            facts = {"verdict": case.fault.verdict, "role": role, "score": scores.get(key)}
-            visits.append(Visit(**vars(attempt) | facts, after_repair=after_repair))
+    for case in open_cases(store, attempts if period.length_s > 0 else [], period, runs):
+        key = case.attempt.job, case.attempt.attempt
+        role = _role(case, hosts[key], seen=scores.get(key) is not None)
+        facts = {"verdict": case.fault.verdict, "role": role, "score": scores.get(key)}
+        visits.append(Visit(**vars(case.attempt) | facts, after_repair=after_repair))
     return visits
 
 

@@ -76,6 +76,6 @@ def _limits(case: Case, cases: Sequence[Case], now: datetime) -> list[str]:
         others = [f"{each.attempt.attempt} ({each.fault.verdict})" for each in cases if each is not case]
         found.append(
             f"Its {len(cases)} attempts were each judged alone, and none is graver than this one, "
-            f"{attempt.attempt}. --attempt shows {listed(others, 'or', most=4)}."
+            f"{attempt.attempt}. `laterank diagnose JOB --attempt` shows {listed(others, 'or', most=4)}."
         )
     return found

@@ -61,7 +61,7 @@ def test_attempts_are_judged_alone_and_the_gravest_speaks(store, diagnose):
     assert (found["verdict"], found["attempt"], found["comparison"]) == ("late_rank", "1", None)
     assert found["notes"] == [
         "Its 2 attempts were each judged alone, and none is graver than this one, 1. "
-        "--attempt shows 2 (healthy)."
+        "`laterank diagnose JOB --attempt` shows 2 (healthy)."
     ]
     assert "1 NCCL warning on m1, such as: port error" in diagnose("j", "--attempt", "2")
     asked = diagnose("j", "--against", "j", "--json")

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.support.diagnosis import HOSTS, put_baseline, put_health, put_job, rails
+from tests.support.diagnosis import HOSTS, late, put_baseline, put_health, put_job, rails
 from tests.support.store import put
 
 
