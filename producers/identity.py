@@ -35,7 +35,7 @@ class Identity:
         while self.ids_left and (line := self._next_telling_line(text, scanned)):
             if line.start > start:
                 yield self.file_id, text[start : line.start]
-            self.crc = zlib.crc32(text[scanned : line.stop], self.crc)
+            self.crc = zlib.crc32(text[scanned : line.start], self.crc)
             self._derive(text[line])
             start, scanned = line.start, line.stop
         if self.ids_left:
@@ -52,6 +52,9 @@ class Identity:
         return slice(text.rfind(b"\n", 0, found) + 1, text.index(b"\n", found) + 1)
 
     def _derive(self, line: bytes) -> None:
+        # A call may be shipped before its writer has finished the last field.
+        line = line.partition(b" stream ")[0]
+        self.crc = zlib.crc32(line, self.crc)
         self.file_id = xxhash.xxh3_64_intdigest(line, seed=self.crc)
         self.writer_named |= any(mark in line for mark in _NAMES_A_WRITER)
         self.ids_left = 0 if any(mark in line for mark in _OF_THIS_RUN) else self.ids_left - 1

@@ -36,6 +36,15 @@ def test_a_whole_last_line_without_a_line_feed_is_shipped_and_keeps_its_identity
     assert node.rows == read_once(node.folder).rows
 
 
+def test_a_first_call_that_stops_within_its_last_field_is_not_doubled(node):
+    node.write("log", call(0)[:-3])
+    node.drain()
+    node.drain(3)
+    node.write("log", call(0)[-3:])
+    node.drain()
+    assert (node.text.count(b"opCount"), len(node.rows)) == (2, 1)
+
+
 def test_a_pass_that_will_be_resumed_leaves_a_line_that_is_being_written(node):
     node.write("log", record(0) + record(1)[:200])
     first = read_once(node.folder, state={})
