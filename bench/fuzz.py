@@ -11,7 +11,7 @@ import re
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from unittest import mock
 
 from laterank.stream.decode.call_shapes import CallReader
 from laterank.stream.decode.decoder import Decoder
+from laterank.stream.decode.records import MAX_BYTES, MAX_EXEC_US, MAX_SEQ
 from laterank.stream.decode.shapes import ShapeReader
 from tests.support import formats
 
@@ -81,6 +82,7 @@ def invented_lines() -> list[bytes]:
     records = [
         formats.record(coll_algo="RING", coll_proto="LL128", coll_user_tag="12"),
         formats.record(coll_msg_size_bytes=2**64 - 7),
+        formats.record(coll_msg_size_bytes=MAX_BYTES, coll_exec_time_us=MAX_EXEC_US, coll_sn=MAX_SEQ // 10),
         formats.record(kind="p2p", **verbose),
         {"coll_perf": formats.record()["coll_perf"]},
     ]
@@ -115,8 +117,18 @@ def _damage(line: bytes, other: bytes, chance: random.Random) -> bytes:
             )
         case 5:
             return line[:at] + re.sub(rb"(?=[,}])", chance.choice(_TOKENS[-5:]), line[at:], count=1)
+        case 6:
+            return _change_number(line, lambda old: chance.choice((b"0", b"9")) + old[1:], chance)
         case _:
-            return line[:at] + re.sub(rb"\b\d+", b"%d" % chance.choice(_NUMBERS), line[at:], count=1)
+            return _change_number(line, lambda _: b"%d" % chance.choice(_NUMBERS), chance)
+
+
+def _change_number(line: bytes, change: Callable[[bytes], bytes], chance: random.Random) -> bytes:
+    numbers = list(re.finditer(rb"\b\d+", line))
+    if not numbers:
+        return line
+    number = chance.choice(numbers)
+    return line[: number.start()] + change(number[0]) + line[number.end() :]
 
 
 def case(seed: int, corpora: Sequence[Sequence[bytes]]) -> tuple[bytes, list[int]]:

@@ -108,6 +108,15 @@ ECHO = info("AllReduce: 4096 Bytes -> Algo RING proto LL channel{Lo..Hi}={0..1}"
 P2P = jsonl(record(kind="p2p"))
 AWKWARD = {
     "a leading zero in a known shape": P2P + P2P.replace(b'_us":230', b'_us":030'),
+    "a time past the limit in a known shape": jsonl(*(record(coll_exec_time_us=n * 10**12) for n in (1, 9))),
+    "a size past the limit in a known shape": jsonl(
+        *(record(coll_msg_size_bytes=n * 10**15) for n in (1, 9))
+    ),
+    "sizes around 2**64": jsonl(
+        *(record(coll_msg_size_bytes=2**64 + n) for n in (-1, 0, 1, 2**64 - 1, -(2**51)))
+    ),
+    "a peer past the last rank in a known shape": P2P + P2P.replace(b'peer":1', b'peer":4'),
+    "a count past the limit": call() * 3 + call(count=10**15 - 1),
     "another digit in a key": P2P + P2P.replace(b"p2p_sn", b"p3p_sn"),
     "a key that stands twice": P2P.replace(b"}}", b',"p2p_sn":9}}'),
     "two timestamps": P2P.replace(b"4711}", b'4711,"dump_timestamp_us":1772446501000000}'),
