@@ -4,12 +4,9 @@ python -m bench.screenshot [docs/images/job.png]
 """
 
 import argparse
-import io
 import tempfile
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-
-from PIL import Image
 
 from laterank.pipeline import PipelineOptions, load
 from laterank.producers.simulator.files import write_job
@@ -39,20 +36,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("picture", nargs="?", type=Path, default=ROOT / "docs" / "images" / "job.png")
     path = parser.parse_args().picture
-    with tempfile.TemporaryDirectory() as folder:
-        logs = Path(folder) / "logs"
-        write_job(
-            DEMO.model_copy(update={"start": datetime.now(UTC) - timedelta(seconds=DEMO.duration_s)}), logs
-        )
-        with (
-            open_store(StoreOptions(db=f"{folder}/db"), create=True) as store,
-            serving(store, LOOPBACK) as url,
-        ):
-            load([logs], store, PipelineOptions(job=_JOB))
-            picture = Image.open(io.BytesIO(_job_page(url)))
+    start = datetime.now(UTC).replace(second=0, microsecond=0) - timedelta(seconds=DEMO.duration_s)
     path.parent.mkdir(parents=True, exist_ok=True)
-    # A palette keeps the file small enough for the repository.
-    picture.convert("RGB").quantize(256, dither=Image.Dither.NONE).save(path, optimize=True)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        open_store(StoreOptions(db=f"{folder}/db"), create=True) as store,
+        serving(store, LOOPBACK) as url,
+    ):
+        logs = Path(folder) / "logs"
+        write_job(DEMO.model_copy(update={"start": start}), logs)
+        load([logs], store, PipelineOptions(job=_JOB))
+        path.write_bytes(_job_page(url))
     print(f"{path}: {path.stat().st_size // 1000} kB")
 
 

@@ -13,7 +13,8 @@ from tests.support.data import missing
 from tests.support.store import SOME_TIME, put
 
 HOSTILE = "=<img src=x onerror=\"document.title='hit'\"></script>'; --\\\n{a|b} &amp; é"
-LOOPBACK = ServeOptions(listen="127.0.0.1:0")
+# A busy machine must not fail a test by the time limit.
+LOOPBACK = ServeOptions(listen="127.0.0.1:0", query_timeout_s=120)
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 

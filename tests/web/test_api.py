@@ -110,6 +110,25 @@ def test_job_has_its_evidence(store, url):
     assert api(url, "job", job="llm", last="4s")["heat_map"]["rows"][2]["scores"] == [0.2] * 2
 
 
+def test_a_step_longer_than_a_window_leaves_no_gaps(store, url):
+    put(store, "jobs", {"job": "llm", "attempt": "a", "verdict": "healthy", "step_us": 3_000_000})
+    for second in (0, 2, 6, 8):
+        start = SOME_TIME + timedelta(seconds=second)
+        window = {"window_start": start, "window_end": start + timedelta(seconds=2), "wait_share": 0.5}
+        put(store, "job_windows", {"job": "llm", "attempt": "a"} | window)
+    assert api(url, "job", job="llm")["timeline"]["wait_share"] == [0.5] * 3
+
+
+def test_a_job_with_debug_logs_alone_has_its_matrix_and_hosts(store, url):
+    put(store, "jobs", {"job": "logs", "verdict": "insufficient_data", "records": 0})
+    send = {"job": "logs", "op": "Send", "comm": "0xc0", "bytes": 9}
+    put(store, "calls", *(send | {"host": f"n{r}", "rank": r, "peer": 1 - r, "offset": r} for r in (0, 1)))
+    matrix = api(url, "job", job="logs")["matrix"]
+    assert [tuple(flow.values()) for flow in matrix["flows"]] == [(0, 1, 9, None), (1, 0, 9, None)]
+    assert api(url, "traffic", job="logs")["undated_calls"] == 2
+    assert api(url, "host", host="n1")["gpus"] == []
+
+
 def test_one_slow_gpu_in_4096_shows_undiluted(store, url):
     add_job(store, "huge", [f"n{index}" for index in range(2048)], slow=3001, windows=2)
 

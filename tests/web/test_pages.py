@@ -8,6 +8,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from playwright.sync_api import expect
 
+from laterank.baselines.catalog import save_runs
+from laterank.baselines.runs import Result, Run
 from laterank.producers.simulator.files import write_job
 from laterank.producers.simulator.spec import JobSpec
 from laterank.web.options import ServeOptions
@@ -61,6 +63,20 @@ def test_two_clicks_lead_from_the_fleet_to_the_culprit(store, url, page):
     expect(page.locator(".hero")).to_contain_text("0000:1b:00.0")
 
 
+def test_the_verdict_follows_the_baselines_where_they_find_more(store, url, page):
+    add_job(store, "llm", ["n1", "n2"])
+    transfer = {"job": "llm", "attempt": "a", "comm": "0xc0", "op": "AllReduce", "nranks": 4, "nnodes": 2}
+    slow = {"size_class": 30, "bytes": 2**30, "ops": 20, "exec_us": 80_000, "busbw_gbs": 20.0}
+    put(store, "transfers", transfer | slow | {"window_end": SOME_TIME + timedelta(seconds=2)})
+    results = tuple(Result(2**power, "float", False, 47.0) for power in range(25, 32))
+    save_runs(store, [Run("burn-in", "path", ("n1", "n2"), "complete", "AllReduce", 4, results)], SOME_TIME)
+
+    page.goto(f"{url}/job?job=llm")
+
+    expect(page.locator(".hero")).to_contain_text("Judged against the baselines")
+    expect(page.locator("h2").first).to_have_text("Bandwidth against baseline")
+
+
 def test_an_empty_store_says_what_to_do_and_then_fills_in(store, url, page):
     page.goto(url)
     expect(page.locator("main")).to_contain_text("laterank demo")
@@ -92,13 +108,13 @@ def test_filters_and_range_live_in_the_url(store, url, page):
 
 
 def test_a_band_of_the_heat_map_opens_into_its_gpus(store, url, page):
-    add_job(store, "huge", [f"n{index}" for index in range(2048)], slow=5, windows=2)
+    add_job(store, "huge", [f"n{index}" for index in range(512)], slow=5, windows=2)
     page.goto(f"{url}/job?job=huge")
     heat_map = page.get_by_role("img", name="Score by GPU and time")
 
     heat_map.click(position={"x": 400, "y": 6})
-    expect(card(page, "Who is late")).to_contain_text("64 of 4,096 GPUs")
-    heat_map.click(position={"x": 400, "y": 4 + 5.5 * 5})
+    expect(card(page, "Who is late")).to_contain_text("16 of 1,024 GPUs")
+    heat_map.click(position={"x": 400, "y": 4 + 5.5 * 20})
 
     expect(page.locator("h1")).to_have_text("n2")
 

@@ -1,7 +1,7 @@
 """The pages' way into the store: fixed SQL, bound parameters and a time limit."""
 
 import math
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -37,25 +37,16 @@ class NotFound(BadInput):
 
 
 class Reader(Store):
-    """A store on which every read has the time limit, also one that `diagnose` or the baselines make."""
+    """A store on which every query has the time limit, also one that `diagnose` or the baselines make."""
 
     def __init__(self, store: Store, timeout_s: float, now: Callable[[], datetime] | None = None) -> None:
         super().__init__(store._backend)
         self.now = now or (lambda: datetime.now(UTC))
-        self._limit = {"max_execution_time": str(timeout_s)}
+        self._timeout_s = timeout_s
         self._reference = (0, Reference([]))
 
-    def output(
-        self,
-        sql: str,
-        output_format: str,
-        parameters: Parameters = None,
-        settings: Mapping[str, str] | None = None,
-        *,
-        streaming: bool = True,
-    ) -> Generator[bytes, None, None]:
-        limited = {**(settings or {}), **self._limit}
-        return super().output(sql, output_format, parameters, limited, streaming=streaming)
+    def query(self, sql: str, parameters: Parameters = None, *, timeout_s: float | None = None) -> pa.Table:
+        return super().query(sql, parameters, timeout_s=timeout_s or self._timeout_s)
 
     def reference(self) -> Reference:
         """The baselines, which are read again only when their runs have changed."""

@@ -29,7 +29,9 @@ function show(...content) {
 
 // Redrawing would take away a selection, an open menu, the keyboard's place or a click under way.
 const inUse = () =>
-  main.matches(":active") || main.querySelector(":focus-visible, select:focus") || (!getSelection().isCollapsed && main.contains(getSelection().anchorNode));
+  main.matches(":active") ||
+  main.querySelector(":focus-visible, select:focus") ||
+  (!getSelection().isCollapsed && main.contains(getSelection().anchorNode));
 
 function draw({ force = false } = {}) {
   if (!data[firstSource]) return;
@@ -38,14 +40,27 @@ function draw({ force = false } = {}) {
 }
 
 function askForToken() {
-  const input = el("input", { type: "password", "aria-label": "Token", autocomplete: "current-password", required: true, pattern: "[!-~]+" });
+  const input = el("input", {
+    type: "password",
+    "aria-label": "Token",
+    autocomplete: "current-password",
+    required: true,
+    pattern: "[!-~]+",
+  });
   const submit = (event) => {
     event.preventDefault();
     sessionStorage.setItem("token", input.value);
     start();
   };
-  const lead = sessionStorage.getItem("token") ? "That token was refused." : "It is the LATERANK_TOKEN that the server was started with.";
-  show(hero({ tone: "neutral", title: "This dashboard needs its token", lead }, el("form", { submit }, el("p", null, input, " ", el("button", null, "Open")))));
+  const lead = sessionStorage.getItem("token")
+    ? "That token was refused."
+    : "It is the LATERANK_TOKEN that the server was started with.";
+  show(
+    hero(
+      { tone: "neutral", title: "This dashboard needs its token", lead },
+      el("form", { submit }, el("p", null, input, " ", el("button", null, "Open"))),
+    ),
+  );
   input.focus();
 }
 
@@ -56,7 +71,10 @@ async function request(url, signal) {
     const text = await response.text();
     return { status: response.status, text, body: JSON.parse(text) };
   } catch {
-    return { status: 0, body: { error: "The server does not answer. Check that laterank is still running." } };
+    return {
+      status: 0,
+      body: { error: "The server does not answer. Check that laterank is still running." },
+    };
   }
 }
 
@@ -68,7 +86,12 @@ function showFailure(status, message) {
   }
   data = {};
   const title = { 400: "This address is not valid", 404: "Not found" }[status] ?? "No data can be read";
-  show(hero({ tone: "neutral", title, lead: message }, el("p", null, el("a", { href: "./" }, "Go to the fleet page"))));
+  show(
+    hero(
+      { tone: "neutral", title, lead: message },
+      el("p", null, el("a", { href: "./" }, "Go to the fleet page")),
+    ),
+  );
 }
 
 async function follow(source, parameters, signal) {
@@ -91,7 +114,8 @@ async function follow(source, parameters, signal) {
       if (isFirst) {
         problem.hidden = true;
         showData(body);
-        for (const [later, wanted] of Object.entries(page.laterSources?.(body) ?? {})) begin(later, wanted, signal);
+        for (const [later, wanted] of Object.entries(page.laterSources?.(body) ?? {}))
+          begin(later, wanted, signal);
       }
       if (text !== previous || drawPending) draw({ force: isFirst && previous === undefined });
     }
@@ -114,7 +138,8 @@ function start() {
   document.title = [page.crumb(), "laterank"].filter(Boolean).join(" · ");
   document.querySelector("#crumb").textContent = page.crumb();
   showChoices();
-  for (const [source, parameters] of Object.entries(page.sources())) begin(source, parameters, loading.signal);
+  for (const [source, parameters] of Object.entries(page.sources()))
+    begin(source, parameters, loading.signal);
 }
 
 startControls({ isFleet: page === fleet });

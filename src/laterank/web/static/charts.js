@@ -6,9 +6,12 @@ import * as echarts from "./vendor/echarts.esm.min.js";
 // The same in every job, so that a healthy one looks calm. Below the floor, a score is noise.
 const SCORES = { floor: 0.02, top: 0.3 };
 const charts = new Map();
-const resizer = new ResizeObserver((entries) => entries.forEach(({ target }) => echarts.getInstanceByDom(target)?.resize()));
+const resizer = new ResizeObserver((entries) =>
+  entries.forEach(({ target }) => echarts.getInstanceByDom(target)?.resize()),
+);
 
-export const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+export const colour = (name) =>
+  getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const colours = (name) => colour(name).split(" ");
 
 function chart(key, height, option, onClick) {
@@ -47,7 +50,15 @@ export function drawCharts() {
         textStyle: { color: colour("text") },
         ...tooltip,
       },
-      legend: legend && { type: "scroll", bottom: 0, icon: "circle", itemWidth: 8, itemHeight: 8, textStyle, selected: entry.selected },
+      legend: legend && {
+        type: "scroll",
+        bottom: 0,
+        icon: "circle",
+        itemWidth: 8,
+        itemHeight: 8,
+        textStyle,
+        selected: entry.selected,
+      },
       ...rest,
     };
     entry.instance.setOption(option, { notMerge: true });
@@ -56,7 +67,12 @@ export function drawCharts() {
 
 // Tooltips are elements, because the library would read a string as markup.
 const tip = (title, ...lines) =>
-  el("div.tip", null, el("b", null, title), present(lines).map((line) => el("div", null, line)));
+  el(
+    "div.tip",
+    null,
+    el("b", null, title),
+    present(lines).map((line) => el("div", null, line)),
+  );
 
 function axis(type, { label, ...rest } = {}) {
   return {
@@ -74,14 +90,19 @@ const timeOf = (span, column) => new Date(span.since).getTime() + column * span.
 function timeAxis(span, rest) {
   const seconds = span.columns * span.step_s;
   const [from, to] = seconds > 86400 ? [5, 16] : seconds > 900 ? [11, 16] : [11, 19];
-  const data = Array.from({ length: span.columns }, (_, column) => format.stamp(timeOf(span, column)).slice(from, to));
+  const data = Array.from({ length: span.columns }, (_, column) =>
+    format.stamp(timeOf(span, column)).slice(from, to),
+  );
   return axis("category", { data, label: { interval: Math.ceil(span.columns / 7) - 1 }, ...rest });
 }
 
 /** Each series is {name, values, colour}. */
 export function lines(key, span, series, { show, stacked = false, max, height = 220 }) {
   const formatter = (points) =>
-    tip(format.stamp(timeOf(span, points[0].dataIndex)), points.map((point) => `${point.seriesName}: ${show(point.value) ?? "–"}`));
+    tip(
+      format.stamp(timeOf(span, points[0].dataIndex)),
+      points.map((point) => `${point.seriesName}: ${show(point.value) ?? "–"}`),
+    );
   return chart(key, height, {
     grid: { left: 8, right: 16, top: 10, bottom: series.length > 1 ? 48 : 24 },
     legend: series.length > 1 || undefined,
@@ -96,7 +117,8 @@ export function lines(key, span, series, { show, stacked = false, max, height = 
       symbol: "circle",
       showAllSymbol: true,
       // A point between two gaps has no line to show it.
-      symbolSize: (_, { dataIndex }) => (values[dataIndex - 1] == null && values[dataIndex + 1] == null ? 4 : 0),
+      symbolSize: (_, { dataIndex }) =>
+        values[dataIndex - 1] == null && values[dataIndex + 1] == null ? 4 : 0,
       lineStyle: { width: stacked ? 0 : 1.5 },
       ...(stacked && { stack: "all", areaStyle: { opacity: 0.9 } }),
     })),
@@ -107,13 +129,21 @@ export function lines(key, span, series, { show, stacked = false, max, height = 
 export function bars(key, names, series, { show, max, detail }) {
   const several = series.length > 1;
   const formatter = (points) =>
-    tip(points[0].name, points.map((point) => `${point.seriesName}: ${show(point.value) ?? "–"}`), detail?.(points[0].dataIndex));
+    tip(
+      points[0].name,
+      points.map((point) => `${point.seriesName}: ${show(point.value) ?? "–"}`),
+      detail?.(points[0].dataIndex),
+    );
   return chart(key, names.length * (series.length * 14 + 16) + (several ? 32 : 4), {
     grid: { left: 0, right: 72, top: 0, bottom: several ? 28 : 0 },
     legend: several || undefined,
     tooltip: { trigger: "axis", axisPointer: { type: "none" }, formatter },
     xAxis: { type: "value", show: false, max: max ?? "dataMax" },
-    yAxis: axis("category", { data: names, inverse: true, label: { color: colour("text"), fontSize: 12, interval: 0, lineHeight: 16 } }),
+    yAxis: axis("category", {
+      data: names,
+      inverse: true,
+      label: { color: colour("text"), fontSize: 12, interval: 0, lineHeight: 16 },
+    }),
     series: series.map(({ name, values, colour: color }) => ({
       type: "bar",
       name,
@@ -123,7 +153,13 @@ export function bars(key, names, series, { show, max, detail }) {
       barGap: "40%",
       barMinHeight: 1,
       itemStyle: { borderRadius: 2 },
-      label: { show: true, position: "right", color: colour("muted"), fontSize: 11, formatter: ({ value }) => show(value) ?? "" },
+      label: {
+        show: true,
+        position: "right",
+        color: colour("muted"),
+        fontSize: 11,
+        formatter: ({ value }) => show(value) ?? "",
+      },
     })),
   });
 }
@@ -134,15 +170,19 @@ export function scale(from, ramp, to) {
   return el("div.scale", null, from, bar, to);
 }
 
-export const scoreScale = () => scale(`≤ ${format.percent(SCORES.floor)}`, colours("heat"), `≥ ${format.percent(SCORES.top)}`);
+export const scoreScale = () =>
+  scale(`≤ ${format.percent(SCORES.floor)}`, colours("heat"), `≥ ${format.percent(SCORES.top)}`);
 
 /** Rows are the API's heat rows; `name` labels one, and `onRow` is told of a click. */
 export function heat(key, span, rows, { name, onRow, rowHeight, showTimes = true }) {
-  const cells = rows.flatMap((row, y) => row.scores.flatMap((score, x) => (score == null ? [] : [[x, y, score]])));
+  const cells = rows.flatMap((row, y) =>
+    row.scores.flatMap((score, x) => (score == null ? [] : [[x, y, score]])),
+  );
   const formatter = ({ value: [x, y, score] }) => {
     const row = rows[y];
     const worst = `${row.host} ${format.gpuName(row)}`;
-    const about = row.gpu_count > 1 ? `The worst of ${row.gpu_count} GPUs is ${worst}` : `pid ${row.pid} in ${row.job}`;
+    const about =
+      row.gpu_count > 1 ? `The worst of ${row.gpu_count} GPUs is ${worst}` : `pid ${row.pid} in ${row.job}`;
     return tip(name(row), `Score ${format.percent(score)} at ${format.stamp(timeOf(span, x))}`, about);
   };
   const labelWidth = Math.min(200, innerWidth / 4);
@@ -159,7 +199,12 @@ export function heat(key, span, rows, { name, onRow, rowHeight, showTimes = true
     xAxis: timeAxis(span, { show: showTimes }),
     yAxis: axis("category", { data: rows.map(name), inverse: true, triggerEvent: true, label }),
     visualMap: { show: false, min: SCORES.floor, max: SCORES.top, inRange: { color: colours("heat") } },
-    series: { type: "heatmap", data: cells, progressive: 0, itemStyle: { borderColor: colour("card"), borderWidth: rowHeight > 10 ? 1 : 0 } },
+    series: {
+      type: "heatmap",
+      data: cells,
+      progressive: 0,
+      itemStyle: { borderColor: colour("card"), borderWidth: rowHeight > 10 ? 1 : 0 },
+    },
   };
   const onClick = (event) => onRow(rows[event.componentType === "yAxis" ? event.dataIndex : event.value[1]]);
   return chart(key, rows.length * rowHeight + bottom + 4, option, onClick);

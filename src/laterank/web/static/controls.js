@@ -11,7 +11,8 @@ const zoned = (time) => (/T[\d:.]+$/.test(time) ? `${time}Z` : time);
 let shownSpan;
 
 function setChoice(select, value, text) {
-  if (![...select.options].some((option) => option.value === value)) select.append(el("option", { value }, text));
+  if (![...select.options].some((option) => option.value === value))
+    select.append(el("option", { value }, text));
   select.value = value;
 }
 
@@ -19,7 +20,8 @@ export function showChoices() {
   const custom = Boolean(chosen("since") || chosen("until"));
   for (const field of [search, label, refresh]) field.value = chosen(field.name);
   setChoice(last, custom ? "custom" : chosen("last"), `Last ${chosen("last")}`);
-  for (const field of [since, until]) Object.assign(field, { hidden: !custom, value: localValue(zoned(chosen(field.name))) });
+  for (const field of [since, until])
+    Object.assign(field, { hidden: !custom, value: localValue(zoned(chosen(field.name))) });
 }
 
 export function showData({ span, clusters = [] }) {
@@ -40,6 +42,7 @@ export function startControls({ isFleet }) {
     if (target === since || target === until) choose({ [target.name]: target.value && `${target.value}Z` });
     else if (target !== last) choose({ [target.name]: target.value });
     else if (last.value !== "custom") choose({ last: last.value, since: "", until: "" });
-    else choose({ last: "", since: `${localValue(shownSpan?.since ?? new Date().toISOString())}Z`, until: "" });
+    else
+      choose({ last: "", since: `${localValue(shownSpan?.since ?? new Date().toISOString())}Z`, until: "" });
   });
 }

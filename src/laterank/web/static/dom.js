@@ -12,7 +12,8 @@ export function el(name, attributes, ...children) {
   return element;
 }
 
-export const present = (children) => children.flat(Infinity).filter((child) => child != null && child !== false);
+export const present = (children) =>
+  children.flat(Infinity).filter((child) => child != null && child !== false);
 export const muted = (...children) => el("span.muted", null, children);
 export const code = (text) => el("code", null, text);
 /** Text from the command line, where backticks mark commands. */
@@ -42,7 +43,11 @@ export function table(columns, rows) {
   const head = shown.map(([heading, , kind = ""]) => el(`th.${kind}`, { scope: "col" }, heading));
   const cells = (row) => shown.map(([, cell, kind = ""]) => el(`td.${kind}`, null, cell(row) ?? muted("–")));
   const body = rows.map((row) => el("tr", null, cells(row)));
-  return el("div.scroll", null, el("table", null, el("thead", null, el("tr", null, head)), el("tbody", null, body)));
+  return el(
+    "div.scroll",
+    null,
+    el("table", null, el("thead", null, el("tr", null, head)), el("tbody", null, body)),
+  );
 }
 
 export function meter(share) {

@@ -8,11 +8,18 @@ import { trafficCards } from "./traffic.js";
 const FILTERS = ["search", "cluster", "label"];
 
 function headline({ totals, incidents }) {
-  const withTone = (tone) => Object.entries(totals.verdicts).reduce((sum, [verdict, jobs]) => sum + (VERDICTS[verdict].tone === tone ? jobs : 0), 0);
-  const held = new Set(incidents.filter((incident) => VERDICTS[incident.verdict].tone === "bad").map(({ job }) => job)).size;
+  const withTone = (tone) =>
+    Object.entries(totals.verdicts).reduce(
+      (sum, [verdict, jobs]) => sum + (VERDICTS[verdict].tone === tone ? jobs : 0),
+      0,
+    );
+  const held = new Set(
+    incidents.filter((incident) => VERDICTS[incident.verdict].tone === "bad").map(({ job }) => job),
+  ).size;
   if (held) return ["bad", `${format.count(held, "job")} ${held === 1 ? "is" : "are"} being held up`];
   const slowed = withTone("bad");
-  if (slowed) return ["warn", `${format.whole(slowed)} of ${format.count(totals.jobs, "job")} lost time to a fault`];
+  if (slowed)
+    return ["warn", `${format.whole(slowed)} of ${format.count(totals.jobs, "job")} lost time to a fault`];
   if (withTone("neutral") === totals.jobs) return ["neutral", "Too little data for a verdict"];
   return ["good", withTone("warn") ? "No GPU or link is holding up a job" : "No job is being held up"];
 }
@@ -28,18 +35,30 @@ function summary(fleet) {
     ["Open incidents", format.whole(totals.open_incidents)],
     ["Running jobs", format.whole(totals.running_jobs)],
     ["Running GPUs", format.whole(totals.running_gpus)],
-    ["Healthy agents", totals.agents ? `${format.whole(totals.agents - totals.troubled_agents)} of ${format.whole(totals.agents)}` : null],
+    [
+      "Healthy agents",
+      totals.agents
+        ? `${format.whole(totals.agents - totals.troubled_agents)} of ${format.whole(totals.agents)}`
+        : null,
+    ],
   ]);
   return hero({ tone, top, title }, numbers);
 }
 
 function noJobs({ totals }) {
   if (totals.jobs_outside_range || FILTERS.some(chosen)) {
-    return card({ title: "Jobs" }, empty("No job matches this range and these filters. ", el("a", { href: "./" }, "Clear them")));
+    return card(
+      { title: "Jobs" },
+      empty("No job matches this range and these filters. ", el("a", { href: "./" }, "Clear them")),
+    );
   }
   const step = (text, command) => [el("h3", null, text), el("pre", null, command)];
   return hero(
-    { tone: "neutral", title: "No jobs yet", lead: "This page fills in by itself when data reaches this store." },
+    {
+      tone: "neutral",
+      title: "No jobs yet",
+      lead: "This page fills in by itself when data reaches this store.",
+    },
     step("Score a folder of NCCL logs", "laterank run LOGS/"),
     step("Or try a simulated job with a slow GPU", "laterank demo"),
     step("Print the NCCL settings that a job needs", "laterank env"),
@@ -50,7 +69,10 @@ function noJobs({ totals }) {
 function jobsCard({ jobs, totals }) {
   const cut = totals.jobs > jobs.length && `The worst ${jobs.length} of ${format.whole(totals.jobs)}. `;
   const all = el("a", { href: changed({ last: "all", since: "", until: "" }) }, "Show all");
-  const older = totals.jobs_outside_range > 0 && [`${format.count(totals.jobs_outside_range, "job")} outside this range. `, all];
+  const older = totals.jobs_outside_range > 0 && [
+    `${format.count(totals.jobs_outside_range, "job")} outside this range. `,
+    all,
+  ];
   return card({ title: "Jobs by time lost", note: (cut || older) && [cut, older] }, jobTable(jobs));
 }
 
@@ -59,7 +81,9 @@ export default {
   sources: () => ({ fleet: pick([...RANGE, ...FILTERS]), traffic: pick([...RANGE, ...FILTERS]) }),
   render({ fleet, traffic }) {
     const { totals } = fleet;
-    const agentNote = totals.agents > fleet.agents.length && `The worst ${fleet.agents.length} of ${format.whole(totals.agents)}`;
+    const agentNote =
+      totals.agents > fleet.agents.length &&
+      `The worst ${fleet.agents.length} of ${format.whole(totals.agents)}`;
     const agents = agentCard(fleet.agents, agentNote);
     if (!totals.jobs) return [noJobs(fleet), fleet.agents.length > 0 && agents];
     return [

@@ -15,9 +15,17 @@ export const bytes = known((value) => scaled(value, [" B", " kB", " MB", " GB", 
 export const rate = known((value) => `${bytes(value)}/s`);
 export const gbs = known((value) => `${digits(value)} GB/s`);
 export const percent = known((share) => `${Number((100 * share).toFixed(share < 0.0995 ? 1 : 0))}%`);
-export const hours = known((value) => (value > 0 && value < 0.01 ? "<0.01" : value < 100 ? value.toFixed(value < 10 ? 2 : 1) : whole(Math.round(value))));
+export const hours = known((value) =>
+  value > 0 && value < 0.01
+    ? "<0.01"
+    : value < 100
+      ? value.toFixed(value < 10 ? 2 : 1)
+      : whole(Math.round(value)),
+);
 export const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
-export const micros = known((value) => (value < 1e6 ? `${digits(value / 1000)} ms` : `${digits(value / 1e6)} s`));
+export const micros = known((value) =>
+  value < 1e6 ? `${digits(value / 1000)} ms` : `${digits(value / 1e6)} s`,
+);
 
 export const duration = known((seconds) => {
   if (seconds < 120) return `${Math.round(seconds)} s`;
@@ -29,7 +37,8 @@ export const secondsBetween = (from, to) => (new Date(to) - new Date(from)) / 10
 export const ago = known((time) => `${duration(Math.max(0, secondsBetween(time, Date.now())))} ago`);
 // Times are UTC everywhere, as in the views and the logs.
 export const stamp = known((time) => new Date(time).toISOString().slice(0, 19).replace("T", " "));
-export const gpuName = ({ gpu, pid }) => (gpu ? `GPU ${gpu.replace(/^0000:/, "")}` : pid == null ? null : `pid ${pid}`);
+export const gpuName = ({ gpu, pid }) =>
+  gpu ? `GPU ${gpu.replace(/^0000:/, "")}` : pid == null ? null : `pid ${pid}`;
 export const period = ({ since, until }) => {
   const [from, to] = [stamp(since), stamp(until)];
   return `${from} to ${from.slice(0, 10) === to.slice(0, 10) ? to.slice(11) : to} UTC`;

@@ -1,71 +1,25 @@
 // The job page: the verdict first, then the evidence.
 import { bars, colour, heat, lines, matrix, scale, scoreScale } from "./charts.js";
-import { card, code, el, empty, figures, hero, meter, select, worded } from "./dom.js";
+import { card, code, el, empty, select } from "./dom.js";
 import * as format from "./format.js";
-import { VERDICTS, blames, eventCard, incidentState, incidentTable, verdictBadge } from "./listings.js";
-import { RANGE, changed, choose, chosen, hostLink, hostUrl, pick } from "./location.js";
+import { eventCard, incidentTable } from "./listings.js";
+import { RANGE, changed, choose, chosen, hostUrl, pick } from "./location.js";
 import { trafficCards } from "./traffic.js";
-
-function headline({ verdict, incident }) {
-  const past = incident?.resolved_at != null;
-  const host = blames(incident) && hostLink(incident.host);
-  const gpu = host && format.gpuName(incident);
-  const others = host && incident.suspects.length > 1 && ` and ${format.whole(incident.suspects.length - 1)} more`;
-  return {
-    stalled: ["Collectives ", past ? "stopped" : "have stopped", host && [", waiting for ", host]],
-    fabric: `Transfers between hosts ${past ? "were" : "are"} slow throughout`,
-    slow_link: [host ? ["Transfers through ", host] : "Some transfers", past ? " were slow" : " are slow"],
-    late_rank: [host || "A GPU", gpu && ` ${gpu}`, others, past ? " kept" : others ? " are keeping" : " is keeping", " the job waiting"],
-    imbalance: "The workload is uneven, and no GPU is at fault",
-    healthy: "Every GPU keeps pace",
-    insufficient_data: "Too little data for a verdict",
-  }[verdict];
-}
-
-function attemptChooser({ attempt, attempts }) {
-  if (attempts.length < 2) return null;
-  const name = (other) => [format.stamp(other.started_at), format.count(other.gpus, "GPU"), VERDICTS[other.verdict].name].filter(Boolean).join(" · ");
-  const choices = attempts.map((other) => [other.attempt, `Attempt: ${name(other)}`]).sort((a, b) => b[1].localeCompare(a[1]));
-  return select("Attempt", choices, attempt.attempt, (choice) => choose({ attempt: choice, first_gpu: "", gpu_count: "" }));
-}
-
-/** The diagnosis also has the baselines, so it can find a fault that the job's own records do not show. */
-function graver(attempt, diagnosis) {
-  const order = Object.keys(VERDICTS);
-  if (diagnosis?.attempt !== attempt.attempt || order.indexOf(diagnosis.verdict) >= order.indexOf(attempt.verdict)) return attempt;
-  const { verdict, summary, suspects, rests_on } = diagnosis;
-  const incident = { ...suspects[0], verdict, summary, suspects, rests_on, resolved_at: attempt.ended_at };
-  return { ...attempt, verdict, incident };
-}
-
-function stateOf({ incident, ended_at }) {
-  if (incident?.rests_on) return `Judged against ${incident.rests_on}`;
-  if (incident) return `Began ${format.stamp(incident.onset_at)} UTC · ${incidentState(incident)}`;
-  return ended_at ? `Ended ${format.ago(ended_at)}` : "Running";
-}
-
-function verdictCard(job, diagnosis) {
-  const attempt = graver(job.attempt, diagnosis);
-  const { incident } = attempt;
-  const numbers = figures([
-    ["Score", format.percent(incident?.score)],
-    ["GPU-hours lost", format.hours(attempt.gpu_hours_lost)],
-    ["Step", format.micros(attempt.step_us)],
-    ["GPUs", format.whole(attempt.gpus)],
-    ["Nodes", format.whole(attempt.nodes)],
-    ["Coverage", format.percent(attempt.coverage)],
-    ["Node to drain", blames(incident) && incident.node !== incident.host ? incident.node : null],
-  ]);
-  const top = [verdictBadge(attempt.verdict), stateOf(attempt), attemptChooser(job)];
-  return hero({ tone: VERDICTS[attempt.verdict].tone, top, title: headline(attempt), lead: incident?.summary ?? worded(attempt.missing) }, numbers);
-}
+import { answersCard, chainCard, graver, nextCard, verdictCard } from "./verdict.js";
 
 function heatCard({ span, heat_map: { gpus, rows, worst } }) {
-  const heading = { title: "Who is late", note: "The score: the share of wall time that the job would save if this GPU kept pace." };
+  const heading = {
+    title: "Who is late",
+    note: "The score: the share of wall time that the job would save if this GPU kept pace.",
+  };
   if (!rows.length) return card(heading, empty("No scores in this range. Choose a longer one."));
-  const hosts = (row) => (row.first_host === row.last_host ? row.first_host : `${row.first_host} … ${row.last_host}`);
+  const hosts = (row) =>
+    row.first_host === row.last_host ? row.first_host : `${row.first_host} … ${row.last_host}`;
   const name = (row) => (row.gpu_count > 1 ? hosts(row) : `${row.host} ${format.gpuName(row)}`);
-  const onRow = (row) => (row.gpu_count > 1 ? choose({ first_gpu: row.first_gpu, gpu_count: row.gpu_count }) : location.assign(hostUrl(row.host)));
+  const onRow = (row) =>
+    row.gpu_count > 1
+      ? choose({ first_gpu: row.first_gpu, gpu_count: row.gpu_count })
+      : location.assign(hostUrl(row.host));
   const shown = rows.reduce((sum, row) => sum + row.gpu_count, 0);
   const whole = el("a", { href: changed({ first_gpu: "", gpu_count: "" }) }, "Show all");
   const crowded = worst.length > 0;
@@ -77,46 +31,14 @@ function heatCard({ span, heat_map: { gpus, rows, worst } }) {
     crowded && [
       el("h3", null, `The ${worst.length} worst GPUs`),
       heat("Worst GPUs", span, worst, { name, onRow, rowHeight: 18, showTimes: false }),
-      el("h3", null, `All ${format.count(shown, "GPU")}: each line shows ${lineHolds}. Click one to open it.`),
+      el(
+        "h3",
+        null,
+        `All ${format.count(shown, "GPU")}: each line shows ${lineHolds}. Click one to open it.`,
+      ),
     ],
     heat("Score by GPU and time", span, rows, { name, onRow, rowHeight }),
   );
-}
-
-function chainCard({ attempt: { incident } }) {
-  const chain = incident?.evidence.chain ?? [];
-  if (!chain.length) return null;
-  const waiting = (wait) =>
-    el(
-      "p.note",
-      null,
-      el("span.share", null, format.percent(wait.wait_share), meter(wait.wait_share)),
-      `keeps ${format.count(wait.waiters, "peer")} waiting in ${wait.op} on `,
-      code(wait.comm),
-    );
-  const step = (waits, index) => {
-    const [{ host, pid }] = waits;
-    const guilty = blames(incident) && host === incident.host && pid === incident.pid;
-    const role = el(guilty ? "span.toned" : "span.muted", null, guilty ? "the culprit" : index ? "itself held up" : "the start");
-    return el(`li.${guilty ? "bad" : "neutral"}`, null, hostLink(host), ` pid ${pid}, `, role, waits.map(waiting));
-  };
-  const members = [...Map.groupBy(chain, ({ host, pid }) => `${pid} ${host}`).values()];
-  const note = "How the delay spreads, and the share of wall time that a waiter loses at each step.";
-  return card({ title: "Blame chain", note, width: "half" }, el("ol.chain", null, members.map(step)));
-}
-
-function answersCard(diagnosis) {
-  if (!diagnosis?.answers?.length) return null;
-  const answer = ({ question, answer, details }) => [el("h3", null, question), el("div", null, worded(answer)), details.map((detail) => el("p.note", null, worded(detail)))];
-  const notes = diagnosis.notes.length > 0 && [el("h3", null, "Notes"), diagnosis.notes.map((note) => el("p.note", null, worded(note)))];
-  return card({ title: "Diagnosis", width: "half" }, diagnosis.answers.map(answer), notes);
-}
-
-function nextCard(diagnosis) {
-  if (!diagnosis) return null;
-  if (diagnosis.error) return card({ title: "What to do next" }, empty(diagnosis.error));
-  const steps = diagnosis.next_steps.map(({ purpose, commands }) => el("div.step", null, el("span", null, worded(purpose)), commands.length > 0 && el("pre", null, commands.join("\n"))));
-  return steps.length ? card({ title: "What to do next" }, steps) : null;
 }
 
 function timelineCards({ span, timeline }) {
@@ -129,37 +51,83 @@ function timelineCards({ span, timeline }) {
   const has = (values) => values.some((value) => value != null);
   return [
     has(timeline.own_share) &&
-      card({ title: "Where the time goes", note: "Shares of wall time, as a mean over the GPUs.", width: "half" }, lines("Shares of wall time", span, shares, { show: format.percent, stacked: true, max: 1 })),
+      card(
+        {
+          title: "Where the time goes",
+          note: "Shares of wall time, as a mean over the GPUs.",
+          width: "half",
+        },
+        lines("Shares of wall time", span, shares, { show: format.percent, stacked: true, max: 1 }),
+      ),
     has(timeline.step_us) &&
-      card({ title: "Step time", note: "One cycle of the job's collectives.", width: "half" }, lines("Step time", span, steps, { show: format.micros })),
+      card(
+        { title: "Step time", note: "One cycle of the job's collectives.", width: "half" },
+        lines("Step time", span, steps, { show: format.micros }),
+      ),
   ];
 }
 
 function bandwidthCard({ bandwidth: rows }) {
   if (!rows.length) return null;
   const hasBaseline = rows.some((row) => row.baseline_gbs != null);
-  const names = rows.map((row) => `${row.op} ${format.bytes(row.bytes)}\n${format.count(row.nranks, "rank")}, ${format.count(row.nnodes, "node")}`);
+  const names = rows.map(
+    (row) =>
+      `${row.op} ${format.bytes(row.bytes)}\n${format.count(row.nranks, "rank")}, ${format.count(row.nnodes, "node")}`,
+  );
   const series = [
     hasBaseline && { name: "Baseline", values: rows.map((row) => row.baseline_gbs), colour: colour("quiet") },
     { name: "Median communicator", values: rows.map((row) => row.median_gbs), colour: colour("data") },
     { name: "Slowest communicator", values: rows.map((row) => row.slowest_gbs), colour: colour("wait") },
   ].filter(Boolean);
   const detail = (index) => `The slowest of ${rows[index].comms} is ${rows[index].slowest_comm}`;
-  const note = ["Bus bandwidth without the waiting. ", !hasBaseline && ["For a baseline, see ", code("laterank baseline add"), "."]];
-  return card({ title: "Bandwidth against baseline", note, width: "half" }, bars("Bus bandwidth", names, series, { show: format.gbs, detail }));
+  const note = [
+    "Bus bandwidth without the waiting. ",
+    !hasBaseline && ["For a baseline, see ", code("laterank baseline add"), "."],
+  ];
+  return card(
+    { title: "Bandwidth against baseline", note, width: "half" },
+    bars("Bus bandwidth", names, series, { show: format.gbs, detail }),
+  );
 }
 
 function matrixCard({ matrix: { unit, names, flows } }) {
   const heading = { title: "Send and Recv", width: "half" };
-  if (names.length < 2) return card(heading, empty("No Send between known ranks in this range. Pipelines and all-to-all show up here."));
+  if (names.length < 2)
+    return card(
+      heading,
+      empty("No Send between known ranks in this range. Pipelines and all-to-all show up here."),
+    );
   const timed = flows.every((flow) => flow.busbw_gbs != null);
   const bySpeed = timed && chosen("matrix") === "speed";
-  const [value, show] = bySpeed ? [(flow) => flow.busbw_gbs, format.gbs] : [(flow) => flow.bytes, format.bytes];
+  const [value, show] = bySpeed
+    ? [(flow) => flow.busbw_gbs, format.gbs]
+    : [(flow) => flow.bytes, format.bytes];
   const ramp = bySpeed ? [colour("bad"), colour("wait"), colour("quiet")] : [colour("line"), colour("data")];
-  const describe = (flow) => [format.bytes(flow.bytes), timed && `Slowest pair: ${format.gbs(flow.busbw_gbs)}`];
-  const aside = timed && select("Matrix", [["", "Bytes"], ["speed", "Bandwidth"]], chosen("matrix"), (choice) => choose({ matrix: choice }));
+  const describe = (flow) => [
+    format.bytes(flow.bytes),
+    timed && `Slowest pair: ${format.gbs(flow.busbw_gbs)}`,
+  ];
+  const aside =
+    timed &&
+    select(
+      "Matrix",
+      [
+        ["", "Bytes"],
+        ["speed", "Bandwidth"],
+      ],
+      chosen("matrix"),
+      (choice) => choose({ matrix: choice }),
+    );
   const note = `Known senders down the side and receivers along the bottom, by ${{ gpu: "GPU", host: "host", hosts: "run of hosts" }[unit]}.`;
-  return card({ ...heading, note, aside }, el("div.square", null, matrix("Send and Recv", names, flows, { value, ramp, describe }), scale("0", ramp, show(Math.max(...flows.map(value))))));
+  return card(
+    { ...heading, note, aside },
+    el(
+      "div.square",
+      null,
+      matrix("Send and Recv", names, flows, { value, ramp, describe }),
+      scale("0", ramp, show(Math.max(...flows.map(value)))),
+    ),
+  );
 }
 
 /** An odd card out takes the whole width. */
@@ -189,7 +157,8 @@ export default {
       paired([chainCard(job), answersCard(diagnosis)]),
       paired(timelineCards(job)),
       aboutLinks ? scores : transfers,
-      job.incidents.length > 1 && card({ title: "Incidents" }, incidentTable(job.incidents, { showJob: false })),
+      job.incidents.length > 1 &&
+        card({ title: "Incidents" }, incidentTable(job.incidents, { showJob: false })),
       eventCard(job.events),
       !timed && trafficCards(traffic),
     ];

@@ -12,7 +12,12 @@ export const VERDICTS = {
   healthy: { name: "Healthy", tone: "good" },
   insufficient_data: { name: "Too little data", tone: "neutral" },
 };
-const RESOLUTIONS = { recovered: ", then recovered", job_ended: ", until the job ended", no_data: ", until the data stopped" };
+const RESOLUTIONS = {
+  recovered: ", then recovered",
+  job_ended: ", until the job ended",
+  no_data: ", until the data stopped",
+};
+const SILENT_AFTER_S = 120;
 const EVENT_TONES = { timeout: "bad", version: "neutral", transport: "neutral", setting: "neutral" };
 
 export const badge = (tone, text) => el(`span.badge.${tone}`, null, text);
@@ -24,6 +29,13 @@ function culprit(incident) {
   if (blames(incident)) return [hostLink(incident.host), " ", muted(format.gpuName(incident))];
   const hosts = new Set(incident?.suspects.map(({ host }) => host));
   return incident?.verdict === "slow_link" && hosts.size > 1 ? muted(`one of ${hosts.size} hosts`) : null;
+}
+
+/** A job that was not seen to end may still have stopped reporting. */
+export function jobState({ ended_at, updated_at }) {
+  if (ended_at) return `Ended ${format.ago(ended_at)}`;
+  const silent = format.secondsBetween(updated_at, Date.now());
+  return silent > SILENT_AFTER_S ? `No data for ${format.duration(silent)}` : "Running";
 }
 
 export function incidentState(incident) {
@@ -52,7 +64,9 @@ export function jobTable(jobs) {
   const attempts = Map.groupBy(jobs, ({ job }) => job);
   const most = Math.max(...jobs.map((job) => job.gpu_hours_lost ?? 0));
   const lost = ({ gpu_hours_lost: hours, verdict }) =>
-    hours == null ? null : el(`span.${VERDICTS[verdict].tone}`, null, format.hours(hours), meter(hours / most));
+    hours == null
+      ? null
+      : el(`span.${VERDICTS[verdict].tone}`, null, format.hours(hours), meter(hours / most));
   return table(
     [
       ["Job", (job) => [jobLink(job), attempts.get(job.job).length > 1 && muted(` ${job.attempt}`)]],
@@ -62,14 +76,17 @@ export function jobTable(jobs) {
       ["GPUs", (job) => format.whole(job.gpus), "number"],
       ["Coverage", (job) => format.percent(job.coverage), "number"],
       ["Started (UTC)", (job) => format.stamp(job.started_at)],
-      ["State", (job) => (job.ended_at ? muted(`Ended ${format.ago(job.ended_at)}`) : "Running")],
+      ["State", (job) => (job.ended_at ? muted(jobState(job)) : jobState(job))],
     ],
     jobs,
   );
 }
 
 export function agentCard(agents, note) {
-  const state = (agent) => (agent.trouble ? badge("warn", agent.trouble) : badge(agent.state === "running" ? "good" : "neutral", agent.state));
+  const state = (agent) =>
+    agent.trouble
+      ? badge("warn", agent.trouble)
+      : badge(agent.state === "running" ? "good" : "neutral", agent.state);
   const columns = [
     ["Node", (agent) => hostLink(agent.node)],
     ["State", state],
@@ -85,7 +102,11 @@ export function agentCard(agents, note) {
 }
 
 export function eventCard(events, { showJob = false } = {}) {
-  const where = (event) => event.host && [hostLink(event.host), event.hosts > 1 && muted(` and ${format.whole(event.hosts - 1)} more`)];
+  const where = (event) =>
+    event.host && [
+      hostLink(event.host),
+      event.hosts > 1 && muted(` and ${format.whole(event.hosts - 1)} more`),
+    ];
   const columns = [
     ["Kind", (event) => badge(EVENT_TONES[event.kind] ?? "warn", event.kind.replaceAll("_", " "))],
     ["Message", (event) => event.message, "prose"],
@@ -93,6 +114,10 @@ export function eventCard(events, { showJob = false } = {}) {
     ["Times", (event) => format.whole(event.count), "number"],
     ["Last (UTC)", (event) => format.stamp(event.last_at)],
   ];
-  const none = empty("No events. Warnings and versions come from NCCL's debug log, which ", code("laterank env"), " turns on.");
+  const none = empty(
+    "No events. Warnings and versions come from NCCL's debug log, which ",
+    code("laterank env"),
+    " turns on.",
+  );
   return card({ title: "Events" }, events.length ? table(columns, events) : none);
 }

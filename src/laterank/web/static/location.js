@@ -6,7 +6,9 @@ export const chosen = (key) => new URLSearchParams(location.search).get(key) ?? 
 export const pick = (keys) => Object.fromEntries(keys.map((key) => [key, chosen(key)]));
 
 export function withQuery(path, values) {
-  const query = new URLSearchParams(Object.entries(values).filter(([, value]) => value != null && value !== ""));
+  const query = new URLSearchParams(
+    Object.entries(values).filter(([, value]) => value != null && value !== ""),
+  );
   return query.size ? `${path}?${query}` : path;
 }
 

@@ -8,7 +8,12 @@ function byOp(title, note, ops, { value, tint = "data", ...options }) {
   const known = ops.filter((op) => value(op) != null);
   const series = [{ name: title, values: known.map(value), colour: colour(tint) }];
   const body = known.length
-    ? bars(title, known.map((op) => op.op), series, options)
+    ? bars(
+        title,
+        known.map((op) => op.op),
+        series,
+        options,
+      )
     : empty("Waiting is measured from Inspector records, in collectives that need every rank.");
   return card({ title, note, width: "third" }, body);
 }
@@ -16,14 +21,22 @@ function byOp(title, note, ops, { value, tint = "data", ...options }) {
 function callRates({ span, ops, top_nodes: nodes }) {
   const names = ops.map(({ op }) => op);
   const op = names.includes(chosen("op")) ? chosen("op") : names[0];
-  const series = nodes.filter((node) => node.calls_per_s[op]).map((node) => ({ name: node.node, values: node.calls_per_s[op] }));
-  const aside = select("Op", names.map((name) => [name, name]), op, (choice) => choose({ op: choice }));
+  const series = nodes
+    .filter((node) => node.calls_per_s[op])
+    .map((node) => ({ name: node.node, values: node.calls_per_s[op] }));
+  const aside = select(
+    "Op",
+    names.map((name) => [name, name]),
+    op,
+    (choice) => choose({ op: choice }),
+  );
   const title = "Calls per second, by node";
   return card({ title, aside, width: "half" }, lines(title, span, series, { show: format.compact }));
 }
 
 function topNodes({ top_nodes: nodes }) {
-  const share = ({ wait_share: waiting }) => (waiting == null ? null : el("span.waiting", null, format.percent(waiting), meter(waiting)));
+  const share = ({ wait_share: waiting }) =>
+    waiting == null ? null : el("span.waiting", null, format.percent(waiting), meter(waiting));
   const columns = [
     ["Node", (node) => hostLink(node.node)],
     ["Bytes", (node) => [format.bytes(node.bytes), meter(node.bytes / nodes[0].bytes)], "number"],
@@ -37,7 +50,10 @@ function topNodes({ top_nodes: nodes }) {
 export function trafficCards(traffic) {
   if (!traffic) return null;
   if (traffic.error || !traffic.ops.length) {
-    return card({ title: "Traffic" }, empty(traffic.error ?? "No NCCL traffic in this range. Choose a longer one."));
+    return card(
+      { title: "Traffic" },
+      empty(traffic.error ?? "No NCCL traffic in this range. Choose a longer one."),
+    );
   }
   const { span, ops, versions } = traffic;
   const names = Object.keys(versions);
@@ -46,9 +62,14 @@ export function trafficCards(traffic) {
     ["Bytes", format.bytes(ops.reduce((sum, op) => sum + op.bytes, 0))],
     ["NCCL processes", format.whole(traffic.processes)],
     ["Nodes", format.whole(traffic.nodes)],
-    ["NCCL versions", names.length ? [format.whole(names.length), " ", el("span.note", null, names.join(", "))] : null],
+    [
+      "NCCL versions",
+      names.length ? [format.whole(names.length), " ", el("span.note", null, names.join(", "))] : null,
+    ],
   ]);
-  const undated = traffic.undated_calls > 0 && `. ${format.count(traffic.undated_calls, "call")} without a timestamp count at the time of reading.`;
+  const undated =
+    traffic.undated_calls > 0 &&
+    `. ${format.count(traffic.undated_calls, "call")} without a timestamp count at the time of reading.`;
   // A log without timestamps that was read at once has a volume, and no rate.
   const hasRates = span.columns > 2;
   const byteRates = ops.map((op) => ({ name: op.op, values: op.bytes_per_s }));
@@ -56,8 +77,17 @@ export function trafficCards(traffic) {
     card({ title: "Traffic", note: [format.period(span), undated] }, totals),
     byOp("Calls by op", "Counted once for each rank", ops, { value: (op) => op.calls, show: format.compact }),
     byOp("Bytes by op", "Summed over the ranks", ops, { value: (op) => op.bytes, show: format.bytes }),
-    byOp("Waiting by op", "Share of its time spent waiting for a peer", ops, { value: (op) => op.wait_share, show: format.percent, max: 1, tint: "wait" }),
-    hasRates && card({ title: "Bytes per second, by op", width: "half" }, lines("Bytes per second", span, byteRates, { show: format.rate, height: 228 })),
+    byOp("Waiting by op", "Share of its time spent waiting for a peer", ops, {
+      value: (op) => op.wait_share,
+      show: format.percent,
+      max: 1,
+      tint: "wait",
+    }),
+    hasRates &&
+      card(
+        { title: "Bytes per second, by op", width: "half" },
+        lines("Bytes per second", span, byteRates, { show: format.rate, height: 228 }),
+      ),
     hasRates && callRates(traffic),
     topNodes(traffic),
   ];
