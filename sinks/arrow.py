@@ -2,7 +2,8 @@
 
 import io
 from collections.abc import Iterator
-from typing import IO
+from datetime import UTC
+from typing import IO, Any
 
 import pyarrow as pa
 
@@ -39,6 +40,20 @@ def to_stream(rows: pa.Table) -> bytes:
     file = io.BytesIO()
     write_stream(rows, file)
     return file.getvalue()
+
+
+def _values(column: pa.ChunkedArray) -> list[Any]:
+    if pa.types.is_timestamp(column.type):
+        # Given a time zone, pyarrow imports pandas, which takes longer than most commands do.
+        times = column.cast(pa.timestamp("us"), safe=False).to_pylist()
+        return [time and time.replace(tzinfo=UTC) for time in times]
+    values: list[Any] = column.to_pylist(maps_as_pydicts="lossy")
+    return values
+
+
+def to_dicts(table: pa.Table) -> list[dict[str, Any]]:
+    names = table.schema.names
+    return [dict(zip(names, row, strict=True)) for row in zip(*map(_values, table.columns), strict=True)]
 
 
 class _ChunkReader(io.RawIOBase):

@@ -30,6 +30,7 @@ _ENGINE_NAMES = ("data", "metadata", "status", "store", "tmp")
 # A socket's address holds about 100 bytes, and chDB reads `?` and the like as syntax.
 _PLAIN_PATH = re.compile(r"[A-Za-z0-9_./ -]{1,90}")
 _ADDRESS = re.compile(r"[^/]*:(/|\d+(/|$)|.*@)")
+_PAUSE_S = 0.05
 _FIRST_WAIT_S = 600.0
 # A service that is under way has to notice SIGTERM, and retries by itself.
 _LATER_WAIT_S = 5.0
@@ -135,17 +136,16 @@ class Folder:
 
     def _attempts(self) -> Iterator[Backend | None]:
         """Yields the engine, or None for "try the socket", until the wait runs out."""
-        started, told = time.monotonic(), False
-        while (waited_s := time.monotonic() - started) < self._wait_s:
-            if waited_s > _LATER_WAIT_S and not told:
+        # Only the pauses count: a holder may leave in the middle of a long call.
+        for pauses in range(round(self._wait_s / _PAUSE_S)):
+            if pauses == round(_LATER_WAIT_S / _PAUSE_S):
                 log.info("waiting for another laterank command to finish with %s", self.name)
-                told = True
             try:
                 engine = self._local()
             except OSError as error:
                 raise Unavailable(f"cannot open the store {self.name}: {error.strerror}.") from None
             yield engine
-            time.sleep(0.05)
+            time.sleep(_PAUSE_S)
         raise Unavailable(
             f"another laterank command is using the store {self.name}. Let it finish, or stop it."
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from laterank.sinks.arrow import conform, read_batches
+from laterank.sinks.arrow import conform, read_batches, to_dicts
 from laterank.sinks.backend import READ_SETTINGS, Backend, Query
 from laterank.sinks.migrate import migrate
 from laterank.sinks.options import StoreOptions
@@ -51,10 +51,7 @@ class Store:
     def rows(
         self, sql: str, parameters: Parameters = None, *, timeout_s: float | None = None
     ) -> list[dict[str, Any]]:
-        rows: list[dict[str, Any]] = self.query(sql, parameters, timeout_s=timeout_s).to_pylist(
-            maps_as_pydicts="lossy"
-        )
-        return rows
+        return to_dicts(self.query(sql, parameters, timeout_s=timeout_s))
 
     def batches(self, sql: str, parameters: Parameters = None) -> Iterator[pa.RecordBatch]:
         with closing(self.output(sql, "ArrowStream", parameters)) as chunks:

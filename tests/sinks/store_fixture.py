@@ -8,6 +8,9 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from laterank.sinks.alerts.alert import Alert
+from laterank.sinks.alerts.ledger import save_entries
+from laterank.sinks.alerts.outbox import Entry
 from laterank.sinks.alerts.silences import add_silence
 from laterank.sinks.migrate import latest_version
 from laterank.sinks.options import StoreOptions
@@ -16,6 +19,9 @@ from laterank.tables import SCHEMAS
 from tests.support.store import SOME_TIME, full_row, put
 
 FOLDER = Path(__file__).with_name("stores")
+OWED = Entry(
+    Alert("an id", "incidents", {"severity": "critical"}, {"summary": "Late."}, SOME_TIME), "owed", 1
+)
 
 
 def contents(store, view):
@@ -32,9 +38,11 @@ def main():
         # Kept for good, or the fixture would expire.
         options = StoreOptions(db=f"{scratch}/db", keep_raw_days=0, keep_window_days=0)
         with open_store(options, create=True) as store:
+            store.execute("ALTER TABLE stored_deliveries REMOVE TTL")
             for name in SCHEMAS:
                 put(store, name, full_row(name))
             add_silence(store, SOME_TIME, SOME_TIME.replace(hour=11), "a job", "a node", "a comment")
+            save_entries(store, "a receiver", [OWED])
             expected = {view: contents(store, view) for view in [*SCHEMAS, "silences"]}
         Path(scratch, "expected.json").write_text(json.dumps(expected))
         with tarfile.open(FOLDER / f"schema-{latest_version():03}.tar.xz", "w:xz") as archive:

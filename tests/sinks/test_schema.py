@@ -11,6 +11,7 @@ from laterank.cli import main
 from laterank.pipeline import Stages
 from laterank.producers.simulator.batches import batches
 from laterank.producers.simulator.spec import JobSpec
+from laterank.sinks.alerts.ledger import load_entries
 from laterank.sinks.buffer import RowBuffer
 from laterank.sinks.migrate import latest_version
 from laterank.sinks.options import StoreOptions
@@ -19,7 +20,7 @@ from laterank.sinks.statements import split_statements
 from laterank.sinks.store import open_store
 from laterank.stream.settings import StageOptions
 from laterank.tables import SCHEMAS
-from tests.sinks.store_fixture import FOLDER, contents
+from tests.sinks.store_fixture import FOLDER, OWED, contents
 from tests.support.store import SOME_TIME, full_row, put
 
 
@@ -50,6 +51,7 @@ def test_the_stores_of_every_release_open_whole(path, tmp_path):
         for view, (expected,) in json.loads((tmp_path / "expected.json").read_text()).items():
             (row,) = contents(store, view)
             assert {key: row[key] for key in expected} == expected
+        assert load_entries(store, SOME_TIME) == {"a receiver": [OWED]}
         for name in SCHEMAS:
             put(store, name, full_row(name))
             assert len(contents(store, name)) == 1

@@ -8,7 +8,6 @@ import argparse
 import base64
 import contextlib
 import re
-import shutil
 import ssl
 import subprocess
 import sys
@@ -24,6 +23,7 @@ import pytest
 import zstandard
 
 from tests.support.data import ROOT
+from tests.support.kafka import docker_runs
 from tests.support.waiting import free_port, listening, wait_until
 
 _FULL = "Code: 243. DB::Exception: Cannot reserve 1.00 MiB, not enough space. (NOT_ENOUGH_SPACE)"
@@ -72,20 +72,16 @@ class Front:
         self.stop()
 
 
-def _docker_runs():
-    return shutil.which("docker") and subprocess.run(["docker", "info"], capture_output=True).returncode == 0
-
-
 @pytest.fixture(scope="module")
 def clickhouse(tmp_path_factory):
     """A server's URL, without a database."""
-    if not _docker_runs():
+    if not docker_runs():
         with Front(tmp_path_factory.mktemp("clickhouse")) as front:
             yield front.url
         return
     from testcontainers.clickhouse import ClickHouseContainer
 
-    with ClickHouseContainer("clickhouse/clickhouse-server:latest", username="u", password="pw4tests") as box:
+    with ClickHouseContainer("clickhouse/clickhouse-server:26.11", username="u", password="pw4tests") as box:
         yield f"http://u:pw4tests@{box.get_container_host_ip()}:{box.get_exposed_port(8123)}"
 
 
