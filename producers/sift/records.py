@@ -14,7 +14,7 @@ from laterank.producers.sift.output import Collector, Place
 _OPENING = b'{"header":{"id":"0x'
 _VERBOSE_END = b"}]}}}\n"
 _WRITER = re.compile(rb',"hostname":"([^".\\]*+)[^"\\]*+","pid":(\d{1,10})\},"')
-_TS = re.compile(rb'"dump_timestamp_us":(\d{15,16})[,}]')
+_TS = re.compile(rb'"dump_timestamp_us":"?(\d{15,16})(?!\d)')
 # The communicator, the op and the sequence number.
 _IDENTITY = [
     re.compile(part) for part in (rb'"id":"[^"]*+"', rb'"(?:coll|p2p)":"\w++"', rb'"(?:coll|p2p)_sn":\d++')
@@ -170,9 +170,9 @@ class RecordSifter:
         line = json.dumps(ordered, separators=(",", ":")).encode() + b"\n"
         writer = None
         if isinstance(metadata := record.get("metadata"), dict):
-            host, pid = metadata.get("hostname"), metadata.get("pid")
-            if isinstance(host, str) and host.isprintable() and isinstance(pid, int):
-                writer = host.partition(".")[0], pid
+            host, pid = metadata.get("hostname"), str(metadata.get("pid")).removesuffix(".0")
+            if isinstance(host, str) and host.isprintable() and pid.isdecimal() and len(pid) <= 10:
+                writer = host.partition(".")[0], int(pid)
         self._ship(line, writer, place, 1, out)
 
     def _ship(

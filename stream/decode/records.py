@@ -6,7 +6,6 @@ from pydantic import (
     AfterValidator,
     AliasChoices,
     BaseModel,
-    ConfigDict,
     Field,
     ValidationError,
     model_validator,
@@ -44,7 +43,7 @@ _Moment = Annotated[int, Field(ge=0, lt=10**18)]
 
 
 class _Part(BaseModel):
-    model_config = ConfigDict(strict=True)
+    """Unknown keys are passed over."""
 
 
 class Header(_Part):
@@ -133,14 +132,14 @@ class Stats(_Part):
     dump_stats: DumpStats
 
 
-def read_record(line: bytes) -> Record | Stats | None:
-    """None for a kind of record of which nothing is known."""
+def read_record(line: bytes, *, strict: bool = False) -> Record | Stats | None:
+    """None for an unknown kind of record. Unless strict, 7.0 and "7" are 7, as other tools save it."""
     if limits.nests_too_deep(line):
         raise BadLine(limits.TOO_DEEP)
     is_operation = b'"coll_perf":' in line or b'"p2p_perf":' in line
     model = Record if is_operation else Stats if b'"dump_stats":' in line else _Part
     try:
-        record = model.model_validate_json(line)
+        record = model.model_validate_json(line, strict=strict)
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
         where = ".".join(map(str, first["loc"])) or "the Inspector record"

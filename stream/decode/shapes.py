@@ -159,7 +159,7 @@ def _ts_end(metadata: bytes) -> int | None:
 
 def _careful(line: bytes) -> Record | None:
     try:
-        record = read_record(line)
+        record = read_record(line, strict=True)
     except BadLine:
         return None
     return record if isinstance(record, Record) else None

@@ -117,6 +117,7 @@ AWKWARD = {
     ),
     "a peer past the last rank in a known shape": P2P + P2P.replace(b'peer":1', b'peer":4'),
     "a count past the limit": call() * 3 + call(count=10**15 - 1),
+    "a fraction in a known shape": jsonl(record(coll_sn=7.0), record(coll_sn=7.5)),
     "another digit in a key": P2P + P2P.replace(b"p2p_sn", b"p3p_sn"),
     "a key that stands twice": P2P.replace(b"}}", b',"p2p_sn":9}}'),
     "two timestamps": P2P.replace(b"4711}", b'4711,"dump_timestamp_us":1772446501000000}'),
