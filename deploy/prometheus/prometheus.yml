@@ -7,6 +7,9 @@ rule_files:
   - rules.yml
 
 alerting:
+  # The sink already pages for these. Remove this rule to page from Prometheus instead.
+  alert_relabel_configs:
+    - { source_labels: [severity], regex: critical, action: drop }
   alertmanagers:
     - static_configs:
         - targets: [alertmanager:9093]

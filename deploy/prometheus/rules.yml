@@ -11,7 +11,7 @@ groups:
             and on (job_name, attempt, host, pid) laterank_open_incidents{verdict="late_rank", paging="true"}
         for: 1m
         labels:
-          severity: page
+          severity: critical
         annotations:
           summary: "{{ $labels.host }} pid {{ $labels.pid }} costs job {{ $labels.job_name }} {{ $value | humanizePercentage }} of its time"
           description: "`laterank diagnose` gives the evidence and the commands to type."
@@ -20,7 +20,7 @@ groups:
         expr: laterank_open_incidents{verdict=~"stalled|fabric|slow_link", paging="true"} > 0
         for: 1m
         labels:
-          severity: page
+          severity: critical
         annotations:
           summary: "Job {{ $labels.job_name }} has an open {{ $labels.verdict }} incident"
           description: "`laterank diagnose` gives the evidence and the commands to type."

@@ -17,7 +17,7 @@ tests:
       - eval_time: 2m
         alertname: LaterankLateRank
         exp_alerts:
-          - exp_labels: { severity: page, job_name: llm, attempt: a, host: n1, pid: "7" }
+          - exp_labels: { severity: critical, job_name: llm, attempt: a, host: n1, pid: "7" }
             exp_annotations:
               summary: n1 pid 7 costs job llm 20% of its time
               description: &diagnose "`laterank diagnose` gives the evidence and the commands to type."
@@ -50,7 +50,7 @@ tests:
       - eval_time: 2m
         alertname: LaterankJobHeldUp
         exp_alerts:
-          - exp_labels: { severity: page, job_name: llm, verdict: stalled, paging: "true" }
+          - exp_labels: { severity: critical, job_name: llm, verdict: stalled, paging: "true" }
             exp_annotations: { summary: Job llm has an open stalled incident, description: *diagnose }
 
   - name: low coverage matters only while the job runs

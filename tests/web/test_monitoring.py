@@ -8,6 +8,7 @@ import socket
 import subprocess
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import yaml
 
@@ -112,10 +113,12 @@ def test_prometheus_scrapes_every_service_and_every_panel_has_rows(kafka, topic_
             wanted = {"job_name": HOSTILE, "host": culprit.host, "pid": str(culprit.pid)}
             (alert,) = wait_until(lambda: ask('ALERTS{alertname="LaterankLateRank"}'), "the rule to match")
             assert wanted.items() <= alert["metric"].items()
-            assert [title for title, query in queries("prometheus", "expr").items() if not ask(query)] == []
+            # On a busy machine a scrape can miss its turn, which hides its series until the next.
+            for title, query in queries("prometheus", "expr").items():
+                wait_until(partial(ask, query), f"rows in the panel {title!r}", 30)
             for variable in dashboard("prometheus")["templating"]["list"][1:]:
                 metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
-                assert label in ask(metric)[0]["metric"]
+                assert label in wait_until(partial(ask, metric), metric, 30)[0]["metric"]
 
         for service in services.values():
             command = [program("promtool"), "check", "metrics"]
