@@ -29,6 +29,8 @@ _ARCHIVES = {
     "compressed with lz4": re.compile(rb"\x04\x22\x4d\x18"),
     "a 7z archive": re.compile(rb"7z\xbc\xaf\x27\x1c"),
 }
+# Pictures, tables and programs: nobody takes them for logs, so they are passed over without a message.
+_NEVER_LOGS = (b"\x89PNG", b"\xff\xd8\xff", b"%PDF-", b"PAR1", b"\x93NUMPY", b"\x89HDF", b"\x7fELF")
 _CONTROLS = re.compile(rb"\0+|[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 
 
@@ -93,6 +95,8 @@ class Unpacker:
             if self._depth == _MAX_LAYERS:
                 raise Unreadable(f"it is compressed more than {_MAX_LAYERS} times over. Unpack it first")
             self._inflater, self._inner = _Inflater(head.startswith(_GZIP)), Unpacker(self._depth + 1)
+        elif head.startswith(_NEVER_LOGS):
+            raise NotText
         elif form := next((form for form, magic in _ARCHIVES.items() if magic.match(head)), None):
             raise NotText(f"it is {form}. If it holds logs, unpack it first")
         elif encoding := _wide_encoding(head):

@@ -164,6 +164,13 @@ def test_a_long_line_in_a_file_that_is_not_nccls_makes_no_job(tmp_path):
     assert not shipped.tailer.found_nccl
 
 
+def test_a_reports_pictures_and_tables_are_passed_over_in_silence(tmp_path):
+    saved(tmp_path, b"\x89PNG\r\n\x1a\n" + call(1), "plot")
+    saved(tmp_path, b"PAR1\x15\x04\n" + call(2), "table")
+    shipped = read_once(tmp_path)
+    assert (shipped.text, shipped.tailer.problems, shipped.heartbeat.unreadable_files) == (b"", [], 0)
+
+
 def test_a_missing_path_is_named(tmp_path):
     with pytest.raises(BadInput, match="nowhere: No such file"):
         read_once(tmp_path / "nowhere")
