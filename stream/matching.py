@@ -13,8 +13,6 @@ SUMS = (
 _BLOCK, _SHORT_BLOCK = 61, 7
 # From this size on, a communicator's few collectives are heavy enough to spread in short blocks.
 _MANY_RANKS = 512
-# A kernel that starts this soon after its launch was waiting for the CPU, not for the GPU.
-_PROMPT_LAUNCH_US = 1_000
 
 
 def block_of(records: Columns) -> Array:
@@ -75,8 +73,7 @@ class Collectives:
         # All ranks finish together, so the time from launch to finish compares launches without clocks.
         launched_us = queue_us + self.records["exec_us"]
         launch_behind_us = (runs.spread(runs.sum(launched_us)) - launched_us) // others - launched_us
-        prompt = queue_us <= _PROMPT_LAUNCH_US + traced_us // 10
-        return {"traced_us": traced_us, "cpu_us": np.clip(launch_behind_us, 0, traced_us) * prompt}
+        return {"traced_us": traced_us, "cpu_us": np.clip(launch_behind_us, 0, traced_us)}
 
 
 def _carry(rows: Columns) -> Columns:

@@ -41,7 +41,8 @@ SCHEMAS: dict[str, pa.Schema] = {
         # Verbose records only: from the CPU's enqueue to the kernel's start, and from its stop to the dump.
         | {"queue_us": _LONG, "dump_delay_us": _LONG},
     ),
-    # Key: job, file_id, offset. `ordinal` counts from 0 for each process, communicator and op.
+    # Key: job, file_id, offset, op, count, datatype, opcount.
+    # `ordinal` counts from 0 for each process, communicator and op.
     "calls": _schema(
         _PROCESS
         | _LINE
@@ -51,7 +52,7 @@ SCHEMAS: dict[str, pa.Schema] = {
         | {"comm": NAME, "rank": _INT, "gpu": NAME, "peer": _INT, "bytes": _LONG, "ts": TIME}
         | {"ordinal": _LONG, "device": _INT},
     ),
-    # Key: job, file_id, offset, kind. `detail` is a JSON object.
+    # Key: job, file_id, offset, kind, message. `detail` is a JSON object.
     "events": _schema(
         {"job": NAME, "kind": NAME, "message": _TEXT, "detail": _TEXT} | _LINE,
         _PLACE | {"host": NAME, "pid": _INT, "ts": TIME},

@@ -119,13 +119,13 @@ class Attempt(msgspec.Struct):
                 f"{layout.unseen_ranks} or more ranks have written no Inspector record. "
                 "Collect the files of every node, and create the dump folder before the job starts."
             )
-        if silent_gpus:
-            return f"{silent_gpus} of {len(layout.gpus)} GPUs have stopped reporting. Check the agents on their nodes."
-        if self.window_coverage < LEAST_COVERAGE * layout.sample:
+        if (coverage := float(pace.coverage().mean())) < LEAST_COVERAGE * layout.sample:
             return (
-                f"Only {self.window_coverage:.0%} of the records were written. "
+                f"Only {coverage:.0%} of the records were written. "
                 "Shorten the dump interval, or use NCCL 2.30 or later (see `laterank env`)."
             )
+        if silent_gpus:
+            return f"{silent_gpus} of {len(layout.gpus)} GPUs have stopped reporting. Check their agents."
         if len(layout.gpus) < 2:
             return "Only one GPU has written records, so it has no peer to compare with."
         if pace.points.min() < pace.span_points:
@@ -152,7 +152,7 @@ class Attempt(msgspec.Struct):
 
     def hear_watchdog(self, timeouts: Sequence[Timeout], logs: Logs) -> None:
         if not self.timed_out and stall.CAUSE not in self.ledger.cases:
-            # The watchdog's clock is local time without a year; one far from the records is not to be trusted.
+            # The watchdog writes local time without a year: one far from the records is not to be trusted.
             times_us = [
                 each.ts_us for each in timeouts if each.ts_us and 0 < each.ts_us - self.last_us < 3.5e9
             ]

@@ -6,7 +6,7 @@ import numpy as np
 from laterank.stream.columns import Array, Columns, extend
 from laterank.stream.judge.quantiles import TYPICAL, quantile
 
-_STATE = {"points": 0, "sum_us": 0.0, "squares": 0.0, "growth": 1.0}
+_STATE = {"points": 0, "sum_us": 0.0, "squares": 0.0, "inside_us": 0.0, "growth": 1.0}
 # The first points are warm-up, and the next ones are the baseline.
 _WARM_POINTS, _BASE_POINTS = 2, 6
 # A baseline that varies by more comes from uneven work, or from points that hold only part of a step.
@@ -28,6 +28,7 @@ class Growth(msgspec.Struct):
         learning = (taken >= 0) & (taken < _BASE_POINTS)
         state["sum_us"][gpus] += own_us * learning
         state["squares"][gpus] += own_us**2 * learning
+        state["inside_us"][gpus] += (step_us - own_us) * learning / _BASE_POINTS
         state["points"][gpus] += 1
         base_us = np.maximum(state["sum_us"][gpus] / _BASE_POINTS, 1)
         steady = state["squares"][gpus] / _BASE_POINTS <= base_us**2 * (1 + _MOST_VARIATION**2)
@@ -35,4 +36,6 @@ class Growth(msgspec.Struct):
         state["growth"][gpus] = np.where(known, own_us / base_us, 1)
         # Victims' own time seems to shrink where their waiting overlaps compute, which makes nobody slower.
         usual = max(quantile(state["growth"], TYPICAL), 1)
+        # A slow GPU waits no more than before. One that does has others, or the network, to thank.
+        known &= step_us - own_us <= state["inside_us"][gpus] + (own_us - base_us) / 2
         return np.where(known, own * (1 - usual / state["growth"][gpus]), np.nan)

@@ -72,8 +72,8 @@ class Imbalance(msgspec.Struct):
         stage, lighter = int(layout.stage[heaviest]), quantile(by_stage, 0.4)
         return Finding(
             verdict="imbalance",
-            summary=f"Pipeline stage {stage} (of 0 to {layout.stage.max()}) computes for {own[heaviest]:.0%} of "
-            f"the time and the others for {lighter:.0%}, which costs the job about {saving:.0%}.",
+            summary=f"Pipeline stage {stage} (of 0 to {layout.stage.max()}) computes for "
+            f"{own[heaviest]:.0%} of the time and the others for {lighter:.0%}. That costs {saving:.0%}.",
             evidence=Evidence(
                 kind="heavy_stage",
                 step_us=round(pace.step_us),
@@ -104,7 +104,7 @@ class Imbalance(msgspec.Struct):
         pauses = (wall_us >= 1.8 * quantile(wall_us, 0.5)) & (lost_us >= _SHORTEST_PAUSE_US)
         if lost_us[pauses].sum() > lost_us.sum() / 2:
             kind = "checkpoints"
-            what = f"The job pauses for up to {lost_us.max() / 1e6:.0f} s at a time for one GPU, as for a checkpoint"
+            what = f"The job pauses for up to {lost_us.max() / 1e6:.0f} s for one GPU, as for a checkpoint"
         elif late.sum() >= len(late) / 3 and len(set(gpu[late])) > 1:
             kind, what = (
                 "rotating",

@@ -137,6 +137,8 @@ class Job(msgspec.Struct):
         owners, numbers = self.attempts.find(rows["series"])
         if owners.min() < 0:
             results.flush_windows()
+            if self.log_attempts.written:
+                self.logs_changed_ms = 0  # An attempt known from its logs may now have records.
             for attempt in self.attempts.admit(rows["series"], rows["first_us"], start_us):
                 attempt.end("job_ended")
                 results.add_attempt(attempt)

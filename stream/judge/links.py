@@ -45,20 +45,23 @@ class Links:
         patience_us = max(options.resolve_after_s * 1e6, options.page_after_steps * self._pace.step_us)
         if not (ledger.follow(_CAUSE, cost, bad, moment, patience_us) if is_open else bad):
             return
-        # Paths are seen at different moments, so those that have only begun to be slow count with the slow.
-        lately = self._paths.best(2)[paths]
-        slowing = lately < expected * (1 + options.slow_transfer_ratio) / 2
-        healthy = ~slowing & (self._paths.best(1)[paths] >= expected * 0.9) & (expected > 0)
-        listed = [
-            self._slow_transfer(paths[at], lately[at], expected[at], past[at] >= siblings[at] * 0.9)
-            for at in np.flatnonzero(slow)[
-                np.argsort((best / np.maximum(expected, 1e-9))[slow], kind="stable")
-            ][:_MOST_LISTED]
-        ]
-        slowing &= slow | (lately < expected * options.slow_transfer_ratio)
         onset_us = int(state["good_us"][paths[slow]].min())
-        if listed[0].against == "siblings":
-            onset_us = moment.now_us - round(points * max(self._pace.step_us, options.window_us))
+        by_past = past >= siblings * 0.9
+        if not by_past[slow].any():
+            onset_us = int(state["first_us"][paths[slow]].min())
+        if not is_open and moment.now_us - onset_us < self._wait_us():
+            return
+        # Paths are seen at different moments, so those that have only begun to be slow count with the slow.
+        latest = self._paths.best(1)[paths]
+        slowing = slow | (self._paths.best(2)[paths] < expected * options.slow_transfer_ratio)
+        healthy = (
+            ~slowing & (latest >= expected * 0.9) & (expected > 0) & (state["seen_us"][paths] > onset_us)
+        )
+        worst_first = np.flatnonzero(slow)[np.argsort(best[slow] / expected[slow], kind="stable")]
+        listed = [
+            self._slow_transfer(paths[at], best[at], expected[at], by_past[at])
+            for at in worst_first[:_MOST_LISTED]
+        ]
         finding = self._finding(
             self._groups(paths[slowing]), self._groups(paths[healthy]), listed, cost, onset_us
         )
@@ -67,13 +70,18 @@ class Links:
         else:
             ledger.open(_CAUSE, finding, moment)
 
+    def _wait_us(self) -> float:
+        """Until every path has had its turn, also on hosts whose clocks put it into later windows."""
+        point_us = max(self._pace.step_us, self._options.window_us)
+        return (self._pace.span_points + max(len(self._pace.laps.samples) - 2, 0)) * point_us
+
     def _cost(self, paths: Array, speed: Array, expected: Array) -> float:
-        """The share of wall time that the worst-hit communicator spends on the slowness."""
+        """The share of wall time that the worst-hit communicator or lane spends on the slowness."""
         state = self._paths.state
         share = state["ops_per_us"][paths] * state["bytes"][paths] * (1 / speed - 1 / expected)
-        return min(
-            float(np.bincount(self._layout.of_series["comm"][state["series"][paths]], share).max()), 1.0
-        )
+        lane = state["sender"][paths] >= 0
+        by_comm = np.bincount(self._layout.of_series["comm"][state["series"][paths]], share * ~lane)
+        return min(float(max(by_comm.max(), share.max())), 1.0)
 
     def _groups(self, paths: Array) -> set[_Group]:
         between_hosts = self._paths.state["between_hosts"]

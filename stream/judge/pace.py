@@ -12,7 +12,7 @@ from laterank.stream.judge.growth import Growth
 from laterank.stream.judge.laps import Laps
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.overlap import Overlap
-from laterank.stream.judge.quantiles import TYPICAL, group_quantile, quantile, typical_peer
+from laterank.stream.judge.quantiles import group_quantile, quantile, typical_peer
 from laterank.stream.settings import StageOptions
 
 # A point is one cut of a GPU's laps. All its rows but the last two are shares of its wall time, and

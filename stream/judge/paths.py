@@ -1,6 +1,6 @@
 """Follows the best bandwidth of each path and size, and what could be expected of it.
 
-A path is one op of a communicator, or a sender and its receiver in a pipeline. Its fastest operation
+A path is one op of a communicator, or a sender and its receiver in Send and Recv. Its fastest operation
 in a window is the transfer without the waiting; a slow link makes even that one slow.
 """
 
@@ -25,6 +25,7 @@ _STATE = {
     "bytes": 0,
     "seen": 0,
     "seen_us": 0,
+    "first_us": 0,
     "good_us": 0,
     "ops_per_us": 0.0,
     "past": 0.0,
@@ -51,7 +52,9 @@ class Paths(msgspec.Struct):
         # If the rank that came last is missing, the shortest time still holds the wait for it.
         trusted = not someone_late and not layout.unseen_ranks
         usable = facts["synchronous"] & ((fastest["ends"] >= facts["nranks"]) | trusted)
-        usable |= facts["p2p"] & ~facts["exchange"] & (fastest["ends"] >= 2) & trusted
+        # Of an all-to-all's many lanes, two that lead far from each rank stand for the rest.
+        distance = (fastest["receiver"] - fastest["sender"] - facts["nranks"] // 2) % facts["nranks"]
+        usable |= facts["p2p"] & (~facts["exchange"] | (distance <= 1)) & (fastest["ends"] >= 2) & trusted
         rows = take(fastest, usable & (fastest["bytes"] >= _LEAST_BYTES))
         if not len(rows["path"]):
             return False
@@ -110,7 +113,7 @@ class Paths(msgspec.Struct):
             self.speeds = np.pad(self.speeds, ((0, len(new)), (0, 0)))
             for name in ("series", "sender", "receiver", "size_class"):
                 self.state[name][known:] = rows[name][new]
-            self.state["good_us"][known:] = now_us
+            self.state["first_us"][known:] = self.state["good_us"][known:] = now_us
         for path in range(known if self.revision == layout.revision else 0, len(self.index.keys)):
             self._describe(layout, path)
         self.revision = layout.revision

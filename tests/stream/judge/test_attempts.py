@@ -1,0 +1,57 @@
+"""Which processes are compared with which."""
+
+import pytest
+
+from laterank.stream.judge.stages import pipeline_stages
+from tests.support.stages import frame, judge_frames, record
+
+
+def pair(comm, from_s, pids=(100, 101), seconds=12):
+    return [
+        record(rank, seq, from_s + seq / 4, 10_000, comm=comm, host="pod", pid=pid)
+        for seq in range(seconds * 4)
+        for rank, pid in enumerate(pids)
+    ]
+
+
+def test_parts_that_a_later_communicator_joins_become_one_attempt():
+    lines = pair("0xa", 0, (1, 2)) + pair("0xb", 0, (3, 4)) + pair("0xc", 6, (1, 3), seconds=6)
+    assert [
+        (job["attempt"], job["gpus"], job["records"]) for job in judge_frames(frame("all", lines))["jobs"]
+    ] == [("0xa", 4, 240)]
+
+
+def test_a_requeue_that_reuses_host_names_and_pids_is_a_new_attempt():
+    views = judge_frames(frame("all", pair("0xa", 0), 50), frame("all", pair("0xb", 100), file_id=2))
+    assert [(job["attempt"], job["verdict"]) for job in views["jobs"]] == [
+        ("0xa", "healthy"),
+        ("0xb", "healthy"),
+    ]
+
+
+def test_a_new_communicator_in_the_same_file_is_not():
+    views = judge_frames(frame("all", pair("0xa", 0), 50), frame("all", pair("0xb", 100)))
+    assert [job["attempt"] for job in views["jobs"]] == ["0xa"]
+
+
+def test_an_older_attempt_that_turns_up_later_is_still_judged():
+    views = judge_frames(frame("all", pair("0xa", 500), 520), frame("all", pair("0xb", 0, (7, 8))))
+    assert [(job["records"], job["late_records"]) for job in views["jobs"]] == [(96, 0), (96, 0)]
+
+
+def both_ways(*pairs):
+    return [("pp", *ends) for pair in pairs for ends in (pair, pair[::-1])]
+
+
+@pytest.mark.parametrize(
+    ("lanes", "stages"),
+    [
+        (both_ways((0, 1), (1, 2), (2, 3)), {10: 0, 11: 1, 13: 3}),
+        (both_ways((0, 1), (1, 2), (2, 3), (3, 0)), {10: 0, 11: 1, 13: 3}),
+        ([("pp", rank, (rank + 1) % 4) for rank in range(4)], {}),
+        (both_ways((0, 1), (0, 2), (0, 3)), {}),
+    ],
+    ids=["pipeline", "interleaved", "ring attention", "star"],
+)
+def test_stages_follow_from_who_sends_to_whom_even_past_an_unseen_rank(lanes, stages):
+    assert pipeline_stages(lanes, {("pp", 0): 10, ("pp", 1): 11, ("pp", 3): 13}) == stages

@@ -1,0 +1,120 @@
+"""When windows close, and when they must not."""
+
+import pytest
+
+from tests.support.stages import Partitioned, frame, record
+
+YEAR_S = 365 * 86400
+
+
+def second(rank, at_s, clock_s=0, **mark):
+    """What a live tailer sends for one second of a two-rank job in which rank 1 is late."""
+    seqs = range(at_s * 4, at_s * 4 + 4)
+    lines = [record(rank, seq, seq / 4 + clock_s, 10_000 if rank else 60_000) for seq in seqs]
+    return [frame(f"agent{rank}", lines, at_s + 1 + clock_s, caught_up=True, **mark)]
+
+
+def run(fleet, seconds, ranks=(0, 1), **options):
+    for at_s in seconds:
+        fleet.tick(at_s + 1, {rank: second(rank, at_s) for rank in ranks}, **options)
+
+
+def test_a_window_closes_as_soon_as_the_slowest_source_has_passed_it():
+    fleet = Partitioned(2)
+    run(fleet, range(8))
+    assert fleet.views.closed_until_s() == 8
+    run(fleet, range(8, 20), ranks=[0])
+    assert fleet.views.closed_until_s() == 8
+
+
+def test_consumer_lag_never_closes_a_window():
+    fleet = Partitioned(2, source_timeout_s=5)
+    run(fleet, range(8))
+    run(fleet, range(8, 60), ranks=[0], lagging=[1])
+    assert fleet.views.closed_until_s() == 8
+    run(fleet, range(8, 60), ranks=[1], lagging=[0])
+    assert fleet.views.closed_until_s() == 60
+    assert {row["wait_us"] for row in fleet.views["rank_windows"] if row["rank"] == 0} == {400_000}
+
+
+def test_a_silent_tailer_times_out_and_its_backlog_is_stored_and_counted():
+    fleet = Partitioned(2, source_timeout_s=5)
+    run(fleet, range(4))
+    run(fleet, range(4, 30), ranks=[0])
+    assert fleet.views.closed_until_s() >= 26
+    assert fleet.views["jobs"][0]["verdict"] == "insufficient_data"
+    finished = fleet.views["rank_windows"]
+
+    fleet.tick(31, {0: second(0, 30), 1: [each for at_s in range(4, 31) for each in second(1, at_s)]})
+    run(fleet, range(31, 34))
+    assert [row for row in fleet.views["rank_windows"] if row in finished] == finished
+    assert len(fleet.views.raw("collectives")) == 34 * 8
+    assert fleet.views["jobs"][0]["late_records"] >= 22 * 4
+
+
+def test_an_outage_of_kafka_is_no_tailers_silence():
+    fleet = Partitioned(2, source_timeout_s=5)
+    run(fleet, range(8))
+    backlog = {rank: [each for at_s in range(8, 100) for each in second(rank, at_s)] for rank in (0, 1)}
+    fleet.tick(100, {0: backlog[0]})
+    fleet.tick(101, {1: backlog[1]})
+    assert fleet.views.closed_until_s() == 100
+    assert fleet.views["jobs"][0]["late_records"] == 0
+
+
+def test_after_all_tailers_fell_silent_the_first_back_waits_for_the_other():
+    fleet = Partitioned(2, source_timeout_s=5)
+    run(fleet, range(8))
+    run(fleet, range(8, 30), ranks=[])
+    for rank in (0, 1):
+        fleet.tick(31 + rank, {rank: [each for at_s in range(8, 30) for each in second(rank, at_s)]})
+    for at_s in range(30, 40):
+        fleet.tick(at_s + 3, {rank: second(rank, at_s) for rank in (0, 1)})
+    assert fleet.views.closed_until_s() == 40
+    assert fleet.views["jobs"][0]["late_records"] == 0
+
+
+def test_ranks_that_were_never_heard_from_are_waited_for_but_not_for_ever():
+    def whole_file(rank):
+        return {rank: [frame(f"agent{rank}", [record(rank, seq, seq, 100 + rank) for seq in range(10)])]}
+
+    patient, alone = Partitioned(2, source_timeout_s=20), Partitioned(2, source_timeout_s=20)
+    for at_s in range(25):
+        patient.tick(at_s, {0: whole_file(0), 15: whole_file(1)}.get(at_s))
+        alone.tick(at_s, {0: whole_file(0)}.get(at_s))
+    assert [row["wait_us"] for row in patient.views["rank_windows"]] == [0, 2] * 5
+    assert [row["wait_us"] for row in alone.views["rank_windows"]] == [None] * 5
+    assert "1 or more ranks" in alone.views["jobs"][0]["missing"]
+
+
+@pytest.mark.parametrize("clock_s", [YEAR_S, -YEAR_S])
+def test_a_clock_that_is_a_year_off_neither_closes_nor_holds_the_others_windows(clock_s):
+    fleet, sizes = Partitioned(2), []
+    for at_s in range(401):
+        fleet.tick(at_s + 1, {0: second(0, at_s), 1: second(1, at_s, clock_s)})
+        sizes += [fleet.state_bytes()] * (at_s % 10 == 0)
+    own = [row for row in fleet.views["rank_windows"] if row["rank"] == 0]
+    assert [row["ops"] for row in own] == [8] * 200
+    assert not [page for page in fleet.views.pages() if page["host"] == "host0"]
+    assert max(sizes[25:]) < 1.2 * max(sizes[:25])
+
+
+def test_a_lost_record_holds_a_live_window_only_for_the_dump_interval():
+    fleet = Partitioned(2)
+    run(fleet, range(7))
+    fleet.tick(8, {0: second(0, 7), 1: [frame("agent1", [], 8, caught_up=True)]})
+    assert fleet.views.closed_until_s() == 6
+    run(fleet, [8])
+    assert fleet.views.closed_until_s() == 8
+
+
+def test_a_finished_job_leaves_no_state_behind():
+    fleet = Partitioned(2, source_timeout_s=1)
+    fleet.tick(0)
+    empty_bytes = fleet.state_bytes()
+    run(fleet, range(20))
+    assert fleet.state_bytes() > 5 * empty_bytes
+    fleet.tick(21, {rank: [frame(f"agent{rank}")] for rank in (0, 1)})
+    run(fleet, range(22, 40), ranks=[])
+    assert fleet.state_bytes() < empty_bytes + 200
+    assert [row["resolution"] for row in fleet.views.pages()] == ["job_ended"]
