@@ -81,9 +81,10 @@ def _time(time: datetime | None) -> str | None:
 
 def render(contents: Contents, read_plot: Callable[[str], bytes]) -> str:
     def images(plots: dict[str, str]) -> list[_Markup]:
+        # Each on a line of its own: among the logs, an overlong line that speaks of NCCL is a reject.
         encoded = {name: base64.b64encode(read_plot(name)).decode() for name in plots}
         return [
-            _Markup(f'<img alt="{_text(title)}" src="data:image/png;base64,{encoded[name]}">')
+            _Markup(f'\n<img alt="{_text(title)}" src="data:image/png;base64,{encoded[name]}">\n')
             for name, title in plots.items()
         ]
 
@@ -192,7 +193,8 @@ def _events(events: list[dict[str, Any]]) -> list[_Markup]:
             event["kind"],
             f"{event['times']:,}",
             counted(event["hosts"], "host") if event["hosts"] > 1 else event["first_host"],
-            event["example"],
+            # Spelt so that, should the report lie among the logs, this is not read as a log line.
+            _Markup(_text(event["example"]).replace(" ", "&#32;")),
         )
         for event in events
     ]

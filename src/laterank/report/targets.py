@@ -74,7 +74,10 @@ def _jobs(options: ReportOptions) -> Iterator[tuple[Store, list[str], bool]]:
         tempfile.TemporaryDirectory(prefix="laterank-report-") as scratch,
         open_store(StoreOptions(db=scratch), create=True) as store,
     ):
-        yield store, load([Path(name) for name in options.targets], store, options), False
+        load([Path(name) for name in options.targets], store, options)
+        if not (jobs := _stored_jobs(store)):
+            raise BadInput("none of the NCCL lines could be read. `laterank doctor PATH` says why.")
+        yield store, jobs, False
 
 
 def _stored_jobs(store: Store) -> list[str]:
