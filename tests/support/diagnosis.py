@@ -8,6 +8,9 @@ import pytest
 from laterank.baselines.catalog import save_runs
 from laterank.baselines.runs import Result, Run
 from laterank.cli import main
+from laterank.sinks.options import StoreOptions
+from laterank.sinks.store import open_store
+from laterank.tables import SCHEMAS
 from tests.support.store import SOME_TIME, put
 
 HOSTS = ["n1", "n2", "n3", "n4"]
@@ -16,6 +19,27 @@ SIZE = 2**28
 
 def at(seconds):
     return SOME_TIME + timedelta(seconds=seconds)
+
+
+@pytest.fixture(scope="module")
+def db(tmp_path_factory):
+    return str(tmp_path_factory.mktemp("diagnosis") / "db")
+
+
+@pytest.fixture(scope="module")
+def module_store(db):
+    with open_store(StoreOptions(db=db), create=True, hold=True) as opened:
+        yield opened
+
+
+@pytest.fixture
+def store(module_store):
+    """Emptying a store is much quicker than making one."""
+    filled = "SELECT name FROM system.tables WHERE database = currentDatabase() AND total_rows > 0"
+    for row in module_store.rows(filled):
+        if row["name"].removeprefix("stored_") in SCHEMAS:
+            module_store.execute(f"TRUNCATE TABLE {row['name']}")
+    return module_store
 
 
 @pytest.fixture

@@ -188,11 +188,10 @@ def _late_gpu(case: Case, evidence: Evidence) -> Answer:
             f"{evidence.peer_own_share:.0%}."
         )
     if evidence.chain:
-        first, *later = evidence.chain
-        passed_on = f", and pass the delay on in {counted(len(later), 'more communicator')}" if later else ""
-        details.append(
-            f"Its peers wait for it in {first.op} for {first.wait_share:.0%} of the time{passed_on}."
-        )
+        first = evidence.chain[0]
+        passed_on = ", and hold up others in turn" if len(evidence.chain) > 1 else ""
+        waits = f"Its peers wait for it in {first.op} for {first.wait_share:.0%} of the time"
+        details.append(f"{waits}{passed_on}.")
     return Answer(question=_WHO, answer=f"Someone: {'; '.join(scored + more) or 'a GPU'}.", details=details)
 
 

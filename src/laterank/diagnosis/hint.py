@@ -15,6 +15,8 @@ from laterank.diagnosis.model import Hint
 from laterank.sinks.store import Store
 
 _FEWEST_CALLS = 20
+# About this many of the latest calls are matched, which bounds the memory.
+_MOST_CALLS = 500_000
 # The lateness must add up to this share of wall time, and stand this many standard errors above none.
 _LEAST_SHARE, _LEAST_ERRORS = 0.02, 4
 
@@ -71,10 +73,11 @@ class Lag:
 
 def read_lags(store: Store, job: str, within: Span) -> list[Lag]:
     parameters = {"job": job} | within.parameters
-    last = store.rows(f"SELECT max(ts) AS last FROM calls WHERE {_STAMPED}", parameters)[0]["last"]
-    if last is None:
+    extent = f"SELECT min(ts) AS first, max(ts) AS last, count() AS calls FROM calls WHERE {_STAMPED}"
+    first, last, calls = store.rows(extent, parameters)[0].values()
+    if not calls:
         return []
-    span = Span(max(within.since, last - LONGEST_SPAN), within.until)
+    span = Span(last - min((last - first) * min(_MOST_CALLS / calls, 1), LONGEST_SPAN), within.until)
     return [Lag(**row) for row in store.rows(_LAGS, parameters | span.parameters)]
 
 

@@ -1,1 +1,1 @@
-from tests.support.diagnosis import diagnose  # noqa: F401
+from tests.support.diagnosis import db, diagnose, module_store, store  # noqa: F401
