@@ -79,14 +79,17 @@ def words_at(text):
     return words
 
 
+def expanded(code):
+    """Joins continued lines, and fills in the variables that the block itself sets."""
+    code = code.replace("\\\n", " ")
+    values = {name: value for name, _, value in re.findall(r"""^(\w+)=(["']?)(.*)\2$""", code, re.MULTILINE)}
+    return re.sub(r"\$(\w+)", lambda use: values.get(use[1], use[0]), code)
+
+
 def documented_calls(text):
     """Whole commands in code blocks, and in running text those that show a flag."""
     blocks = [code for language, code in _BLOCK.findall(text) if language in ("", "sh", "bash", "console")]
-    whole = [
-        words_at(code[call.end() :])
-        for code in (code.replace("\\\n", " ") for code in blocks)
-        for call in _CALL.finditer(code)
-    ]
+    whole = [words_at(code[call.end() :]) for code in map(expanded, blocks) for call in _CALL.finditer(code)]
     return whole, [words_at(span) for span in re.findall(r"`laterank ([a-z][^`]*)`", _BLOCK.sub("", text))]
 
 
@@ -94,14 +97,15 @@ def test_commands_are_found_wherever_a_shell_would_run_them():
     text = """```sh
 A=1 laterank run logs \\
   --follow  # comment
-eval "$(laterank env dir)"
+where="--dir logs"
+eval "$(laterank env $where)"
 cat x | .venv/bin/laterank sql "SELECT 1;
 -- more" 2> file
 pip install laterank
 ```
 See `laterank demo --serve`."""
     assert documented_calls(text) == (
-        [["run", "logs", "--follow"], ["env", "dir"], ["sql", "SELECT 1;\n-- more"]],
+        [["run", "logs", "--follow"], ["env", "--dir", "logs"], ["sql", "SELECT 1;\n-- more"]],
         [["demo", "--serve"]],
     )
 
