@@ -96,7 +96,8 @@ def _read_each(
     rows = defaultdict(list)
     wanted = [(attempt, span) for attempt, span in scopes if span]
     for start in range(0, len(wanted), _ATTEMPTS_IN_QUERY):
-        conditions, parameters = [], {}
+        conditions = []
+        parameters: dict[str, Any] = {}
         for index, (attempt, span) in enumerate(wanted[start : start + _ATTEMPTS_IN_QUERY]):
             conditions.append((f"{_OF_JOB} AND {_IN_TIME}" if timed else _OF_JOB).replace(":", f"{index}:"))
             parameters |= {f"{name}{index}": value for name, value in (attempt.key | span.parameters).items()}
