@@ -173,6 +173,7 @@ class Sink:
         ]
         try:
             if offsets:
-                self._consumer.commit(offsets=offsets, asynchronous=not self._stop.is_set())
+                # Closing the consumer waits for a commit that is on its way.
+                self._consumer.commit(offsets=offsets)
         except KafkaException as error:
             log.debug("offsets were not committed, so some rows will be written again: %s", error)

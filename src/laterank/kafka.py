@@ -34,7 +34,7 @@ class KafkaOptions(Options):
     topic_prefix: str = Field(
         "laterank", pattern=r"^[A-Za-z0-9._-]{1,200}$", description="starts every topic's and group's name"
     )
-    partitions: int = Field(4, ge=1, le=1024, description="partitions of each topic, when it is created")
+    partitions: int = Field(4, ge=1, le=128, description="partitions of each topic, when it is created")
     replicas: int | None = Field(
         None, ge=1, description="copies of each topic, when it is created (default: the brokers, up to 3)"
     )
@@ -168,7 +168,9 @@ def ensure_topics(options: KafkaOptions) -> Topics:
         if error.code() != KafkaError._ALL_BROKERS_DOWN:
             causes.append(error.str())
 
-    admin = AdminClient(client_config(options) | {"error_cb": note})
+    config = client_config(options)
+    config["error_cb"] = note
+    admin = AdminClient(config)
     try:
         return _ensure_topics(admin, options)
     except KafkaException as error:

@@ -112,6 +112,14 @@ class Layout(msgspec.Struct, dict=True):
         return np.array([stages.get(gpu, -1) for gpu in range(len(self.gpus))])
 
     @cached_property
+    def joins_stages_or_hosts(self) -> bool:
+        """Whether any collective does, as those at the end of a pipeline's step do."""
+        facts = self.of_series
+        comm, stage = (each[facts["synchronous"]] for each in (facts["comm"], self.stage[facts["gpu"]]))
+        across_stages = len(set(zip(comm.tolist(), stage.tolist(), strict=True))) > len(set(comm.tolist()))
+        return across_stages or bool((facts["nnodes"][facts["synchronous"]] > 1).any())
+
+    @cached_property
     def unseen_ranks(self) -> int:
         """The most ranks that any one communicator lacks."""
         nranks = {series.comm: series.nranks for series in self.series}

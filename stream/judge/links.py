@@ -40,15 +40,20 @@ class Links:
         is_open = _CAUSE in ledger.cases
         ratio = (1 + options.slow_transfer_ratio) / 2 if is_open else options.slow_transfer_ratio
         slow = (best < expected * ratio) & (state["seen"][paths] >= points)
-        cost = self._cost(paths[slow], best[slow], expected[slow]) if slow.any() else 0.0
+        # An all-to-all's lanes may hold waiting for a third rank. They narrow a fault down, but prove none.
+        proof = slow & ~self._layout.of_series["exchange"][state["series"][paths]]
+        cost = self._cost(paths[proof], best[proof], expected[proof]) if proof.any() else 0.0
+        if cost and (state["sender"][paths[proof]] >= 0).all():
+            # So may a pipeline's, where a late GPU would explain them.
+            cost *= float(np.nan_to_num(self._pace.gpus["score"]).max()) < cost / 2
         bad = cost >= options.page_score * _COST_PART * (0.5 if is_open else 1)
         patience_us = max(options.resolve_after_s * 1e6, options.page_after_steps * self._pace.step_us)
         if not (ledger.follow(_CAUSE, cost, bad, moment, patience_us) if is_open else bad):
             return
-        onset_us = int(state["good_us"][paths[slow]].min())
+        onset_us = int(state["good_us"][paths[proof]].min())
         by_past = past >= siblings * 0.9
-        if not by_past[slow].any():
-            onset_us = int(state["first_us"][paths[slow]].min())
+        if not by_past[proof].any():
+            onset_us = int(state["first_us"][paths[proof]].min())
         if not is_open and moment.now_us - onset_us < self._wait_us():
             return
         # Paths are seen at different moments, so those that have only begun to be slow count with the slow.
@@ -57,7 +62,7 @@ class Links:
         healthy = (
             ~slowing & (latest >= expected * 0.9) & (expected > 0) & (state["seen_us"][paths] > onset_us)
         )
-        worst_first = np.flatnonzero(slow)[np.argsort(best[slow] / expected[slow], kind="stable")]
+        worst_first = np.flatnonzero(proof)[np.argsort(best[proof] / expected[proof], kind="stable")]
         listed = [
             self._slow_transfer(paths[at], best[at], expected[at], by_past[at])
             for at in worst_first[:_MOST_LISTED]

@@ -63,8 +63,13 @@ class Pace(msgspec.Struct):
             extend(self.gpus, count, _GPU_STATE)
             self.history = np.pad(self.history, ((0, 0), (0, count - len(self.points)), (0, 0)))
             self.points = np.pad(self.points, (0, count - len(self.points)))
+        before = self.anchors.series
         moved = self.anchors.update(layout, rows, now_us, options.window_us, self.points)
         if moved is not None:
+            # Points from a far more frequent collective were fractions of a step, and prove nothing.
+            ops = self.anchors.channels["ops"][layout.of_series["channel"]]
+            coarser = np.flatnonzero(ops[before] > 3 * ops[self.anchors.series[: len(before)]])
+            self.history[:, coarser], self.points[coarser], self.gpus["score"][coarser] = 0, 0, np.nan
             self.laps.restart(moved)
             self.growth.restart(moved)
             self.gpus["calm_us"][moved] = self.gpus["calm_steps"][moved] = 0
@@ -198,6 +203,10 @@ class Pace(msgspec.Struct):
     def saving(self, layout: Layout, points: int, page_score: float) -> Array:
         """What the job would have saved over the last points, for each GPU, had it kept pace."""
         excess = np.maximum(self.mean(EXCESS, points), 0)
+        if layout.of_series["synchronous"].all():
+            # Then all waiting was matched, which guessing at lost records cannot distort. It misses some.
+            waited_for = np.maximum(self.mean(BEHIND, points), 0) * 2
+            excess = np.where(self._lacks_peers(layout), excess, np.minimum(excess, waited_for))
         if excess.max() > _NEGLIGIBLE:
             excess -= np.minimum(excess, self._inherited(layout, excess, self.mean(HELD_UP, points)))
         if layout.stage.max() >= 1:

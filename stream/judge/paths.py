@@ -54,7 +54,7 @@ class Paths(msgspec.Struct):
         usable = facts["synchronous"] & ((fastest["ends"] >= facts["nranks"]) | trusted)
         # Of an all-to-all's many lanes, two that lead far from each rank stand for the rest.
         distance = (fastest["receiver"] - fastest["sender"] - facts["nranks"] // 2) % facts["nranks"]
-        usable |= facts["p2p"] & (~facts["exchange"] | (distance <= 1)) & (fastest["ends"] >= 2) & trusted
+        usable |= facts["p2p"] & (~facts["exchange"] | (distance <= 1)) & (fastest["ends"] >= 2)
         rows = take(fastest, usable & (fastest["bytes"] >= _LEAST_BYTES))
         if not len(rows["path"]):
             return False

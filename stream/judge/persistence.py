@@ -7,7 +7,7 @@ import numpy as np
 
 from laterank.stream.columns import Array
 from laterank.stream.judge.layout import Layout
-from laterank.stream.judge.pace import BEHIND, BEHIND_PEERS, EXCESS, HISTORY, OWN, STEPS, WALL_US, Pace
+from laterank.stream.judge.pace import BEHIND_PEERS, EXCESS, HISTORY, OWN, STEPS, WALL_US, Pace
 from laterank.stream.judge.quantiles import TYPICAL, group_quantile, quantile
 
 # A point counts as late from this part of the paging score on.
@@ -19,7 +19,7 @@ _CHANCE = 1e-5
 # A delay may come at one spot of a step that spans several points: then blocks of points are tested.
 _BLOCK_POINTS = (2, 3, 4)
 # How long a job's first step is given the benefit of the doubt.
-_LONGEST_STEP_US = 120e6
+_LONGEST_STEP_US = 180e6
 
 
 def lasting(pace: Pace, layout: Layout, gpus: Array, page_score: float) -> dict[int, float]:
@@ -107,12 +107,9 @@ class _Span:
         return quantile(moves, 0.5) / 0.954 / math.sqrt(self._blocks) if moves.size else 0.0
 
     def _is_waited_for(self, gpus: Array, score: Array) -> Array:
-        """Where collectives were matched, they must tell the same story as the totals."""
-        pace, group = self._pace, self._pace.anchors.group
-        if self._layout.of_series["p2p"].any() or self._layout.unseen_ranks:
-            agrees = pace.mean(BEHIND_PEERS, self._points, gpus) > -0.5 * score
-        else:
-            agrees = pace.mean(BEHIND, self._points, gpus) >= _LATE_PART * self._page_score
+        """A GPU that mostly waits for its peers only seems late, as their waits were counted twice."""
+        group = self._pace.anchors.group
+        agrees = self._pace.mean(BEHIND_PEERS, self._points, gpus) > -0.5 * score
         waited_for: Array = agrees | (np.bincount(group)[group[gpus]] < 2)
         return waited_for
 
@@ -139,11 +136,17 @@ class _Span:
 
         Lateness then climbs from bucket to bucket, until the peers never leave NCCL.
         """
-        pace = self._pace
+        pace, layout = self._pace, self._layout
+        anchor = layout.series[pace.anchors.series[gpu]]
+        age_us = pace.points[gpu] * pace.history[WALL_US, gpu, -self._points :].mean()
+        from_start = (
+            pace.gpus["calm_us"][gpu] < pace.history[WALL_US, gpu, -1] * 3 and age_us < _LONGEST_STEP_US
+        )
+        if from_start and layout.stage[gpu] >= 0 and not layout.joins_stages_or_hosts:
+            return True  # A pipeline has yet to end its first step.
         span = pace.history[:, gpu, -self._points :]
         late_us = span[BEHIND_PEERS] * span[WALL_US] / span[STEPS]
         climbs = late_us[1:] > 1.05 * np.maximum(late_us[:-1], 0)
-        anchor = self._layout.series[pace.anchors.series[gpu]]
         saturated = (span[OWN] - span[BEHIND_PEERS] < 0.1)[1:] & (anchor.op == "AllReduce")
         few_buckets = span[STEPS].mean() <= 8 and span[WALL_US].sum() < _LONGEST_STEP_US
         return bool(few_buckets and (climbs | saturated).all() and self._points < HISTORY // 2)

@@ -10,8 +10,8 @@ from concurrent.futures import Future
 from typing import Any
 
 import faust
-from aiokafka.errors import KafkaError
-from faust.types import TP, StreamT
+import faust.app
+from aiokafka.errors import KafkaError  # type: ignore[import-untyped]
 
 from laterank.errors import BadInput, Unavailable
 from laterank.kafka import Topics, ensure_topics, unreachable
@@ -35,7 +35,7 @@ _LEAVE_TIMEOUT_S = 2.0
 class _App(faust.App):
     logger = FAUST_LOG
 
-    class BootStrategy(faust.App.BootStrategy):
+    class BootStrategy(faust.app.BootStrategy):
         # Outputs leave through the runner's producer, which is idempotent and ordered; Faust's is neither.
         enable_kafka_producer = False
         # Faust's web server would listen on every interface.
@@ -47,7 +47,7 @@ class _App(faust.App):
 
 
 def _agent(app: _App, runner: Runner, fail: Callable[[BaseException], None]) -> Any:
-    async def feed(stream: StreamT[bytes]) -> None:
+    async def feed(stream: faust.Stream[bytes]) -> None:
         try:
             async for event in stream.noack().events():
                 message = event.message
@@ -57,7 +57,9 @@ def _agent(app: _App, runner: Runner, fail: Callable[[BaseException], None]) -> 
                         "could close every window. Create it with message.timestamp.type=LogAppendTime."
                     )
                 append_ms = round(message.timestamp * 1000)
-                record = Record(*message.tp, message.offset, append_ms, message.value or b"")
+                record = Record(
+                    message.topic, message.partition, message.offset, append_ms, message.value or b""
+                )
                 while not runner.offer(record, app.monitor.tp_end_offsets.get(message.tp) or 0):
                     await asyncio.sleep(0.02)
         except Exception as error:  # Faust would restart the agent and carry on without the message.
@@ -90,10 +92,11 @@ def build_app(
     for stage, topic in input_topics(topics).items():
         app.agent(app.topic(topic, acks=False), name=stage)(_agent(app, runner, fail))
 
-    async def revoked(_app: faust.App, _partitions: set[TP], **_: Any) -> None:
+    async def revoked(_app: faust.App, /, *_: Any, **__: Any) -> None:
         await asyncio.wait([asyncio.wrap_future(runner.revoke())], timeout=_HANDOVER_TIMEOUT_S)
 
-    async def assigned(_app: faust.App, partitions: set[TP], **_: Any) -> None:
+    async def assigned(_app: faust.App, /, *_: Any, **__: Any) -> None:
+        partitions = app.consumer.assignment()
         assert isinstance(app.consumer, Consumer)
         runner.acknowledge = app.consumer.acknowledge
         runner.assign({(tp.topic, tp.partition) for tp in partitions}, app.consumer_generation_id)
@@ -150,7 +153,8 @@ def run_worker(options: StreamOptions, monitor: Monitor, stop: threading.Event) 
 
     def run_stages() -> None:
         try:
-            finished.set_result(runner.run())
+            runner.run()
+            finished.set_result(None)
         except BaseException as error:
             finished.set_exception(error)
 

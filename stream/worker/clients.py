@@ -97,6 +97,7 @@ class Outbox:
             "enable.idempotence": True,
             "enable.gapless.guarantee": True,
             "message.timeout.ms": 0,
+            "allow.auto.create.topics": False,
             "linger.ms": 5,
             "queue.buffering.max.kbytes": _QUEUE_BYTES >> 10,
             "delivery.report.only.error": True,

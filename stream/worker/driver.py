@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from concurrent.futures import wait
 from typing import Any, cast
 
-import aiokafka
-from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssignor
+import aiokafka  # type: ignore[import-untyped]
+from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssignor  # type: ignore[import-untyped]
 from faust.transport.drivers import aiokafka as stock
 from faust.types import AppT
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
+from typing import Any
 
 from confluent_kafka import OFFSET_BEGINNING
 from prometheus_client import Counter, Gauge
@@ -49,7 +50,7 @@ class Runner:
         self._behind_ms: dict[Partition, int] = {}
         monitor.lag_s.set_function(self._lag_s)
 
-        labels = {"labelnames": ["stage"], "registry": monitor.registry}
+        labels: dict[str, Any] = {"labelnames": ["stage"], "registry": monitor.registry}
         self._owned = Gauge("laterank_stage_partitions", "Partitions that this worker owns.", **labels)
         rows = Counter("laterank_stage_rows", "Records or rows that a stage has taken here.", **labels)
         busy = Counter("laterank_stage_busy_seconds", "Time that a stage has worked here.", **labels)

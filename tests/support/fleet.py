@@ -42,7 +42,8 @@ def views(db, names, where="1"):
     """Each view's rows with their counts, less the columns that say when and where a file was read."""
     with open_store(StoreOptions(db=str(db))) as store:
         query = "SELECT * EXCEPT ('^(read_at|path)$') FROM {} WHERE {}"
-        return {name: Counter(map(str, store.rows(query.format(name, where)))) for name in names}
+        texts = {name: b"".join(store.output(query.format(name, where), "TSKV")) for name in names}
+    return {name: Counter(text.splitlines()) for name, text in texts.items()}
 
 
 def differences(expected, found):

@@ -1,0 +1,52 @@
+"""What a process costs, as the kernel counts it: all its threads, in user and system mode."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Cost:
+    cpu_s: float
+    wall_s: float
+    peak_mb: float
+    output: str
+
+
+def measure(module: str, *arguments: object) -> Cost:
+    """Runs `python -m module` to its end."""
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    with tempfile.TemporaryFile("w+") as output:
+        started_s, most_mb = time.monotonic(), 0.0
+        process = subprocess.Popen(command, stdout=output)
+        # The kernel's own figure for a child includes the memory of the parent that started it.
+        while not (done := os.wait4(process.pid, os.WNOHANG))[0]:
+            most_mb = max(most_mb, peak_mb(process.pid))
+            time.sleep(0.01)
+        wall_s = time.monotonic() - started_s
+        process.returncode = os.waitstatus_to_exitcode(done[1])
+        if process.returncode:
+            sys.exit(f"{' '.join(command)} exited with {process.returncode}")
+        output.seek(0)
+        return Cost(done[2].ru_utime + done[2].ru_stime, wall_s, most_mb, output.read())
+
+
+def median(costs: Iterable[Cost]) -> Cost:
+    ordered = sorted(costs, key=lambda cost: cost.cpu_s)
+    return ordered[len(ordered) // 2]
+
+
+def cpu_s(pid: int) -> float:
+    """Of a running process, so far."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def peak_mb(pid: int) -> float:
+    peak = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()
+    return int(peak[0]) * 1024 / 1e6 if peak else 0.0

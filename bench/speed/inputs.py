@@ -1,0 +1,69 @@
+"""The simulated files that are measured: jobs of several layouts and sizes, at about 100 operations a
+second for each GPU.
+"""
+
+import json
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from laterank.producers.simulator.files import write_job
+from laterank.producers.simulator.spec import JobSpec
+
+RECORDS_PER_GPU_S = 100
+JOB_PATTERN = "--job-pattern=/jobs/([^/]+)/"
+
+THREE_D = {"tensor": 4, "pipeline": 2, "gradients": "zero", "layers": 4, "microbatches": 4}
+# Each job's share of the records, and its layout.
+_MIX: dict[str, tuple[float, dict[str, Any]]] = {
+    "pretrain": (0.38, THREE_D | {"gpus": 128, "fault": "slow_gpu"}),
+    "sharded": (0.24, {"gpus": 64, "gradients": "fsdp", "layers": 17, "disturbances": ["uneven_batches"]}),
+    "experts": (0.18, {"gpus": 32, "experts": 4, "layers": 2, "gradients": "zero"}),
+    "tensor": (0.09, {"gpus": 16, "tensor": 8, "gradients": "overlap", "layers": 17}),
+    "finetune": (0.11, {"gpus": 8, "gradients": "overlap", "layers": 50}),
+}
+KINDS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "verbose": {"verbose": True},
+    "debug": {"inspector": False, "debug_log": "timed_calls"},
+}
+
+
+@dataclass(frozen=True)
+class Files:
+    folder: Path
+    # Inspector records, or call lines if there are none.
+    records: int
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.rglob("*.log"))
+
+    def inspector_paths(self) -> list[Path]:
+        return sorted(self.folder.glob("jobs/*/*-pid*.log"))
+
+
+def job(records: float, layout: Mapping[str, Any]) -> JobSpec:
+    """A job that runs for as long as it takes to write about so many records."""
+    return JobSpec(**layout, duration_s=records / layout["gpus"] / RECORDS_PER_GPU_S)
+
+
+def mix(records: int, kind: str) -> dict[str, JobSpec]:
+    # A pipeline's ends and a slow GPU write a little less than the rate.
+    return {
+        name: job(1.15 * share * records, layout | KINDS[kind] | {"seed": seed})
+        for seed, (name, (share, layout)) in enumerate(_MIX.items())
+    }
+
+
+def write(folder: Path, jobs: Mapping[str, JobSpec]) -> Files:
+    """Keeps what the folder holds, if it was written for the same jobs."""
+    note = folder / "written.json"
+    wanted = {name: spec.model_dump(mode="json") for name, spec in jobs.items()}
+    if not note.exists() or json.loads(note.read_text())["jobs"] != wanted:
+        shutil.rmtree(folder, ignore_errors=True)
+        written = [write_job(spec, folder / "jobs" / name) for name, spec in jobs.items()]
+        note.write_text(json.dumps({"jobs": wanted, "records": sum(w.records or w.calls for w in written)}))
+    return Files(folder, json.loads(note.read_text())["records"])
