@@ -18,6 +18,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from bench import costs
 from laterank.producers.simulator.files import write_job
 from laterank.producers.simulator.spec import JobSpec
 from laterank.wire import decode_frame
@@ -35,32 +36,26 @@ class Run:
         self.kafka, self.prefix = kafka, f"bench-{uuid.uuid4().hex[:8]}"
         self.folder, self.state = scratch / self.prefix, scratch / f"{self.prefix}-state"
 
-    def start(self, *flags: str) -> subprocess.Popen[bytes]:
-        command = [sys.executable, "-m", "laterank", "tail", str(self.folder), "--state", str(self.state)]
-        command += ["--kafka", self.kafka, "--topic-prefix", self.prefix, "--partitions", "1"]
-        return subprocess.Popen([*command, "--log-level", "warning", *flags], stdout=subprocess.DEVNULL)
+    def _arguments(self) -> list[str]:
+        arguments = ["tail", str(self.folder), "--state", str(self.state), "--log-level", "warning"]
+        return [*arguments, "--kafka", self.kafka, "--topic-prefix", self.prefix, "--partitions", "1"]
 
     def once(self) -> tuple[float, float]:
         """CPU seconds and peak megabytes."""
-        agent, peak_mb = self.start("--once"), 0.0
-        # The kernel's own figure for a child includes the memory of the parent that started it.
-        while not (done := os.wait4(agent.pid, os.WNOHANG))[0]:
-            peak_mb = max(peak_mb, _peak_mb(agent.pid))
-            time.sleep(0.01)
-        if done[1]:
-            sys.exit("laterank tail --once failed")
-        return done[2].ru_utime + done[2].ru_stime, peak_mb
+        cost = costs.measure("laterank", *self._arguments(), "--once")
+        return cost.cpu_s, cost.peak_mb
 
     def follow(self, seconds: float, tick: Callable[[], None]) -> tuple[float, float]:
         """Percent of a core once it is under way, and peak megabytes."""
-        agent = self.start()
+        agent = subprocess.Popen([sys.executable, "-m", "laterank", *self._arguments()])
         try:
             wait_until(lambda: list(self.state.glob("*.json")), "the agent's first checkpoint")
-            started_s, cpu_s = time.monotonic(), _cpu_s(agent.pid)
+            started_s, cpu_s = time.monotonic(), costs.cpu_s(agent.pid)
             for number in range(1, round(seconds / _TICK_S) + 1):
                 tick()
                 time.sleep(max(0.0, started_s + number * _TICK_S - time.monotonic()))
-            return 100 * (_cpu_s(agent.pid) - cpu_s) / (time.monotonic() - started_s), _peak_mb(agent.pid)
+            share = (costs.cpu_s(agent.pid) - cpu_s) / (time.monotonic() - started_s)
+            return 100 * share, costs.peak_mb(agent.pid)
         finally:
             agent.terminate()
             agent.wait()
@@ -72,16 +67,6 @@ class Run:
         if shipped != written:
             sys.exit(f"{written} records were written, and {shipped} shipped")
         return sum(map(len, messages)) / shipped
-
-
-def _cpu_s(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
-def _peak_mb(pid: int) -> float:
-    peak = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()
-    return int(peak[0]) * 1024 / 1e6 if peak else 0.0
 
 
 def simulate(folder: Path, records: int) -> int:

@@ -133,7 +133,7 @@ class DecodeStage:
             for source in job.sources.values():
                 source.heard_ms = elapsed_ms
         earlier = job.sources.get(agent)
-        caught_up_ms = appended_ms if mark.caught_up else earlier and earlier.progress.caught_up_ms
+        caught_up_ms = appended_ms if mark.caught_up else earlier.progress.caught_up_ms if earlier else None
         if not mark.caught_up and caught_up_ms and appended_ms - caught_up_ms > self._timeout_ms:
             caught_up_ms = None
         event_us = NO_RECORDS_US if mark.event_us is None else max(min(mark.event_us, END_US), 0)

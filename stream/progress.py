@@ -43,7 +43,8 @@ def slowest(sources: Iterable[JobProgress], clock_ms: int) -> JobProgress:
     now_us = clock_ms * 1000
     if any(abs(source.event_us - now_us) < _WRONG_CLOCK_US for source in heard):
         # Read to its end and still far behind its peers: a slow clock must not hold the job for good.
-        heard = [s for s in heard if s.caught_up_ms is None or s.event_us > now_us - _WRONG_CLOCK_US]
+        # A mark of 0 is no time at all, but a file that has yet to be opened.
+        heard = [s for s in heard if s.caught_up_ms is None or not 0 < s.event_us <= now_us - _WRONG_CLOCK_US]
     caught_up = [source.caught_up_ms for source in heard if source.caught_up_ms is not None]
     return JobProgress(
         min(source.event_us for source in heard), min(caught_up) if len(caught_up) == len(heard) else None

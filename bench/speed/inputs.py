@@ -13,7 +13,8 @@ from laterank.producers.simulator.files import write_job
 from laterank.producers.simulator.spec import JobSpec
 
 RECORDS_PER_GPU_S = 100
-JOB_PATTERN = "--job-pattern=/jobs/([^/]+)/"
+JOB_REGEX = "/jobs/([^/]+)/"
+JOB_PATTERN = f"--job-pattern={JOB_REGEX}"
 
 THREE_D = {"tensor": 4, "pipeline": 2, "gradients": "zero", "layers": 4, "microbatches": 4}
 # Each job's share of the records, and its layout.
@@ -41,6 +42,10 @@ class Files:
     def size_bytes(self) -> int:
         return sum(path.stat().st_size for path in self.folder.rglob("*.log"))
 
+    @property
+    def jobs(self) -> int:
+        return len(list(self.folder.glob("jobs/*")))
+
     def inspector_paths(self) -> list[Path]:
         return sorted(self.folder.glob("jobs/*/*-pid*.log"))
 
@@ -51,10 +56,20 @@ def job(records: float, layout: Mapping[str, Any]) -> JobSpec:
 
 
 def mix(records: int, kind: str) -> dict[str, JobSpec]:
-    # A pipeline's ends and a slow GPU write a little less than the rate.
+    # A pipeline's ends and a slow GPU write less than the rate.
     return {
-        name: job(1.15 * share * records, layout | KINDS[kind] | {"seed": seed})
+        name: job(1.28 * share * records, layout | KINDS[kind] | {"seed": seed})
         for seed, (name, (share, layout)) in enumerate(_MIX.items())
+    }
+
+
+def fleet(records: int) -> dict[str, JobSpec]:
+    """256 nodes of eight GPUs, each of which writes half as often, so that two cores keep up in real time."""
+    slower = {"step_s": 2, "duration_s": 2 * records / 2048 / (RECORDS_PER_GPU_S / 2)}
+    sizes = {"pretrain": 1024, "sharded": 512, "experts": 256, "tensor": 128, "finetune": 128}
+    return {
+        name: JobSpec(**_MIX[name][1] | slower | {"gpus": gpus, "seed": gpus, "debug_log": "none"})
+        for name, gpus in sizes.items()
     }
 
 

@@ -26,7 +26,7 @@ from laterank.tables import Rows
 log = logging.getLogger(__name__)
 
 # Large inserts are cheap ones. Two such buffers exist at once: one fills while the other is stored.
-_INSERT_BYTES = 20 << 20
+INSERT_BYTES = 20 << 20
 _LIVE_INSERT_INTERVAL_S = 0.5
 
 
@@ -81,7 +81,7 @@ def drain(
             buffer.add(stages.feed(frames, _now_ms()))
             if tailer.finished and not tailer.found_nccl:
                 raise BadInput(tailer.no_data_message())
-            if buffer.size_bytes >= _INSERT_BYTES or tailer.finished:
+            if buffer.size_bytes >= INSERT_BYTES or tailer.finished:
                 if storing:
                     storing.result()
                 storing, buffer = writer.submit(buffer.flush, store()), RowBuffer()
@@ -114,7 +114,7 @@ def follow(
         monitor.records.inc(sum(len(rows[name]) for name in ("collectives", "calls") if name in rows))
         monitor.rejects.inc(len(rows.get("rejects", ())))
         due = started_s - stored_s >= (_LIVE_INSERT_INTERVAL_S if "scores" in rows else options.window)
-        if due or "incidents" in rows or buffer.size_bytes >= _INSERT_BYTES:
+        if due or "incidents" in rows or buffer.size_bytes >= INSERT_BYTES:
             retrying(lambda: buffer.flush(store), stop, monitor)
             stored_s = started_s
         if "incidents" in rows:

@@ -72,7 +72,8 @@ class Activity(msgspec.Struct):
         for gpu in delayed:
             if len(chain) >= _LONGEST_CHAIN:
                 break
-            waits = [self._wait_for(layout, number, share) for number in np.flatnonzero(facts["gpu"] == gpu)]
+            series = np.flatnonzero(facts["gpu"] == gpu).tolist()
+            waits = [self._wait_for(layout, number, share) for number in series]
             for wait, waiters in sorted(waits, key=lambda pair: -pair[0].wait_share):
                 if wait.comm not in used and wait.wait_share >= _LEAST_WAIT_SHARE:
                     used.add(wait.comm)

@@ -83,9 +83,10 @@ class Pace(msgspec.Struct):
         if now_us - self.cut_us < options.page_after_s * 1e6 / 4 and self.points.min() >= self.span_points:
             return no_ints()
         self.cut_us = now_us
-        gpus, amounts = self.laps.cut(self.anchors.group, self.live(now_us, options), self.loses_many())
+        cut, amounts = self.laps.cut(self.anchors.group, self.live(now_us, options), self.loses_many())
         timed = amounts[laps.WALL] > 0
-        gpus, amounts = gpus[timed], amounts[:, timed]
+        gpus: Array = cut[timed]
+        amounts = amounts[:, timed]
         if len(gpus):
             self._add_points(layout, gpus, amounts, now_us)
             self._score(layout, gpus, options)
@@ -217,7 +218,10 @@ class Pace(msgspec.Struct):
         lengthened = self._lengthened(worst, points)
         # Nobody can have cost more than the steps have lengthened: the rest of the waiting was hidden
         # behind compute. But a job that has hardly slowed may just have lighter work now.
-        return excess * (lengthened / excess[worst]) if page_score < lengthened < excess[worst] else excess
+        saving: Array = excess * (
+            lengthened / excess[worst] if page_score < lengthened < excess[worst] else 1
+        )
+        return saving
 
     def _lengthened(self, gpu: int, points: int) -> float:
         """The share of a GPU's recent steps by which they are longer than when nobody was late."""

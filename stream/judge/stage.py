@@ -9,6 +9,7 @@ from laterank.stream.judge.job import Job
 from laterank.stream.judge.log_attempts import LogAttempts
 from laterank.stream.judge.results import Results
 from laterank.stream.notes import split_table_name
+from laterank.stream.progress import NO_RECORDS_US
 from laterank.stream.settings import StageOptions
 from laterank.stream.stage import Batch, JobProgress, Output
 
@@ -40,8 +41,10 @@ class JudgeStage:
         results = Results(self._options)
         for name in touched:
             job = self._state.jobs[name]
-            # Every match partition hears of every job, so one that has not spoken is merely behind.
-            if len(job.senders) == self._partitions:
+            # Every match partition hears the same of a job, so one that has not spoken is merely behind.
+            # So is one that knows of no records while another does: its sums are on their way.
+            timed = {sender.event_us < NO_RECORDS_US for sender in job.senders.values()}
+            if len(job.senders) == self._partitions and len(timed) == 1:
                 progress = _least(list(job.senders.values()))
                 job.advance(progress, clock_ms, self._options, results)
                 if progress.event_us == END_US:

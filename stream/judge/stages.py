@@ -13,7 +13,7 @@ _Graph = dict[Hashable, dict[Hashable, tuple[int, int]]]
 def pipeline_stages(lanes: Iterable[Lane], holders: Mapping[tuple[str, int], int]) -> dict[int, int]:
     """Maps GPUs to stages, given (comm, sender, receiver) lanes and the GPU that holds each (comm, rank)."""
     graph: _Graph = defaultdict(dict)
-    directed = set()
+    directed: set[tuple[Hashable, Hashable]] = set()
     for comm, sender, receiver in sorted(lanes):
         # A rank that nobody reports still keeps its neighbours in their places.
         start, end = (holders.get((comm, rank), (comm, rank)) for rank in (sender, receiver))

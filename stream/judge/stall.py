@@ -52,7 +52,7 @@ class Liveness(msgspec.Struct):
 def furthest_behind(layout: Layout, last_seq: Array, exited: Array) -> list[Suspect]:
     """By Inspector's records: ranks that died, else those that finished fewer collectives than their like."""
     if exited.any():
-        return [layout.suspect(gpu) for gpu in np.flatnonzero(exited)]
+        return [layout.suspect(gpu) for gpu in np.flatnonzero(exited).tolist()]
     facts = layout.of_series
     alike = np.array([hash((each.op, each.nranks, each.nnodes)) for each in layout.series])
     alike = distinct(alike ^ layout.stage[facts["gpu"]])[1]
@@ -62,7 +62,7 @@ def furthest_behind(layout: Layout, last_seq: Array, exited: Array) -> list[Susp
         np.maximum.at(furthest, like, last_seq)
         lag = np.bincount(facts["gpu"], (furthest[like] - last_seq) / (furthest[like] + 1))
         if lag.max() > 0 and (lag < lag.max()).any():
-            return [layout.suspect(gpu) for gpu in np.flatnonzero(lag == lag.max())]
+            return [layout.suspect(gpu) for gpu in np.flatnonzero(lag == lag.max()).tolist()]
     return []
 
 

@@ -2,6 +2,9 @@
 
 import pytest
 
+from laterank.frames import Frame, FrameHeader, JobMark
+from laterank.stream.progress import slowest
+from laterank.stream.stage import JobProgress
 from tests.support.stages import Partitioned, frame, record
 
 YEAR_S = 365 * 86400
@@ -118,3 +121,20 @@ def test_a_finished_job_leaves_no_state_behind():
     run(fleet, range(22, 40), ranks=[])
     assert fleet.state_bytes() < empty_bytes + 200
     assert [row["resolution"] for row in fleet.views.pages()] == ["job_ended"]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_job_known_from_its_debug_logs_loses_no_sums_when_its_backlog_comes(seed):
+    fleet = Partitioned(3, seed=seed)
+    for at_s in range(4):
+        logs_only = FrameHeader(agent="agent0", read_at_us=0, marks=[JobMark(job="job", event_us=None)])
+        fleet.tick(at_s, {0: [Frame(logs_only, b"")]})
+    fleet.tick(60, {0: [each for at_s in range(60) for rank in (0, 1) for each in second(rank, at_s)]})
+    waits_us = [row["wait_us"] for row in fleet.views["rank_windows"] if row["rank"] == 0]
+    assert waits_us == [400_000] * 30
+
+
+def test_a_live_source_that_has_found_a_new_file_is_no_slow_clock():
+    now_ms = 1_800_000_000_000
+    sources = [JobProgress(now_ms * 1000, now_ms), JobProgress(0, now_ms - 500)]
+    assert slowest(sources, now_ms).event_us == 0

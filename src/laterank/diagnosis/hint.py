@@ -44,6 +44,8 @@ FROM (
 GROUP BY comm, host, pid
 -- Whole seconds are too coarse.
 HAVING calls >= {_FEWEST_CALLS} AND countIf(call.3 % 1000000 != 0) > 0 AND span_us > 0
+SETTINGS max_threads = 1, max_bytes_before_external_group_by = 67108864,
+    max_bytes_ratio_before_external_group_by = 0
 """
 
 

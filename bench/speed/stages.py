@@ -1,0 +1,63 @@
+"""`laterank run`'s work in one thread, with the CPU time of each stage. Prints them as JSON.
+
+python -m bench.speed.stages FILES_FOLDER NEW_DB_FOLDER
+"""
+
+import json
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from bench.speed.inputs import JOB_REGEX
+from laterank.pipeline import INSERT_BYTES
+from laterank.producers.tailer import Tailer
+from laterank.sinks.buffer import RowBuffer
+from laterank.sinks.options import StoreOptions
+from laterank.sinks.store import open_store
+from laterank.stream.decode.decoder import Decoder
+from laterank.stream.decode_stage import DecodeStage
+from laterank.stream.judge.stage import JudgeStage
+from laterank.stream.match_stage import MatchStage
+from laterank.stream.settings import PipelineOptions
+
+
+def cpu_by_stage(files: str, db: str) -> Counter[str]:
+    spent_s: Counter[str] = Counter()
+
+    @contextmanager
+    def stage(name: str) -> Iterator[None]:
+        started_s = time.process_time()
+        yield
+        spent_s[name] += time.process_time() - started_s
+
+    options = PipelineOptions(job_pattern=JOB_REGEX)
+    decoder, windows, buffer = Decoder(), DecodeStage(0, 1, options), RowBuffer()
+    match, judge = MatchStage(0, 1, options, sources_known=True), JudgeStage(0, 1, options)
+    with (
+        open_store(StoreOptions(db=db), create=True) as store,
+        closing(Tailer([Path(files)], options, follow=False)) as tailer,
+    ):
+        spent_s["start, with a new store"] = time.process_time()
+        while not tailer.finished:
+            with stage("read and sift"):
+                frames = tailer.poll()
+            with stage("decode"):
+                rows = decoder.decode(frames)
+            with stage("windows"):
+                decoded = windows.process_decoded(rows, [(0, frame) for frame in frames], 0)
+            with stage("match"):
+                matched = match.process(decoded.forward[0]).forward
+            with stage("judge"):
+                judged = judge.process(matched[0]).rows if matched else {}
+            with stage("store"):
+                buffer.add(decoded.rows | judged)
+                if buffer.size_bytes >= INSERT_BYTES or tailer.finished:
+                    buffer.flush(store)
+    return spent_s
+
+
+if __name__ == "__main__":
+    print(json.dumps(cpu_by_stage(*sys.argv[1:])))
