@@ -7,7 +7,7 @@ from laterank.stream.columns import Array, Columns, Runs, changes, distinct, ord
 # What matching adds to a series' window. `matched` counts its records that met at least one peer's.
 SUMS = (
     *("matched", "complete", "wait_us", "late_us", "behind_us", "traced_us", "cpu_us"),
-    *("turns", "straight", "level_us", "peak_us"),
+    *("turns", "straight", "level_us", "peak_us", "rise_us", "dwell_us"),
 )
 # Block lengths are prime, so that a block's edge does not fall on the same spot of every step.
 _BLOCK, _SHORT_BLOCK = 61, 7
@@ -84,10 +84,23 @@ def _carry(rows: Columns) -> Columns:
     starts afresh. Fresh values keep their direction one time in three; climbing ones at least half.
     """
     behind_us = rows["behind_us"]
-    follows = ~changes(rows["member"], rows["stretch"])
+    first = changes(rows["member"], rows["stretch"])
+    follows, stretches = ~first, Runs(first)
     before_us = np.roll(behind_us, 1) * follows
     direction = np.sign(behind_us - before_us) * follows
-    turn = direction * np.roll(direction, 1)
+    sums = carry_between(before_us, behind_us, direction * np.roll(direction, 1))
+    # The slope, as the way made through a band well below the usual height, and the time spent in it.
+    late_us = np.maximum(behind_us, 0).astype(float)
+    height_us = stretches.spread(stretches.sum(late_us**2) / np.maximum(stretches.sum(late_us), 1))
+    low_us, high_us = height_us / 10, height_us * 0.4
+    banded_us = np.clip(late_us, low_us, high_us)
+    rise_us = (banded_us - np.roll(banded_us, 1)) * (follows & (behind_us * 5 >= before_us * 3))
+    dwell_us = height_us * ((before_us > low_us) & (before_us < high_us))
+    return sums | {"rise_us": rise_us.astype(np.int64), "dwell_us": dwell_us.astype(np.int64)}
+
+
+def carry_between(before_us: Array, behind_us: Array, turn: Array) -> Columns:
+    """`turn` is 1 where lateness has kept its direction, -1 where it has not, and 0 where unknown."""
     level_us = np.abs(before_us)
     dropped = behind_us * np.sign(before_us) * 5 < level_us * 3
     return {"turns": turn != 0, "straight": turn > 0, "level_us": level_us, "peak_us": level_us * dropped}

@@ -11,10 +11,9 @@ from laterank.stream.columns import Array, no_ints
 from laterank.stream.judge.quantiles import group_quantile
 
 # The rows of a sample. BEHIND is how long the others waited for the GPU, less how long it waited.
-# BEHIND_PEERS is that in the anchor's communicator alone, and HIDDEN the part of it behind compute.
-# ELSEWHERE is the time inside all other communicators.
-SEQ, WALL, INSIDE, BEHIND, BEHIND_PEERS, HIDDEN, ELSEWHERE = range(7)
-_ROWS = 7
+# BEHIND_PEERS is that in the anchor's communicator alone, and ELSEWHERE the time inside all others.
+SEQ, WALL, INSIDE, BEHIND, BEHIND_PEERS, ELSEWHERE = range(6)
+_ROWS = 6
 
 
 class Laps(msgspec.Struct):

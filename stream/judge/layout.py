@@ -8,7 +8,7 @@ import numpy as np
 
 from laterank.incidents import Suspect
 from laterank.stream.bandwidth import bus_factor
-from laterank.stream.columns import Array, Columns
+from laterank.stream.columns import Array, Columns, take
 from laterank.stream.inside import MOST_NEIGHBOURS
 from laterank.stream.judge.stages import Lane, pipeline_stages
 from laterank.stream.notes import P2P_OPS, SYNCHRONOUS_OPS, Series
@@ -59,6 +59,7 @@ class Layout(msgspec.Struct, dict=True):
             "nranks": np.array([each.nranks for each in every]),
             "nnodes": np.array([each.nnodes for each in every]),
             "synchronous": np.array([each.op in SYNCHRONOUS_OPS for each in every]),
+            "sharded": np.array([each.op in ("AllGather", "ReduceScatter") for each in every]),
             "p2p": np.array([each.op in P2P_OPS for each in every]),
             "exchange": np.array(
                 [each.op in P2P_OPS and self.lanes.get(each.comm, ()) is None for each in every]
@@ -112,12 +113,12 @@ class Layout(msgspec.Struct, dict=True):
         return np.array([stages.get(gpu, -1) for gpu in range(len(self.gpus))])
 
     @cached_property
-    def joins_stages_or_hosts(self) -> bool:
-        """Whether any collective does, as those at the end of a pipeline's step do."""
-        facts = self.of_series
-        comm, stage = (each[facts["synchronous"]] for each in (facts["comm"], self.stage[facts["gpu"]]))
-        across_stages = len(set(zip(comm.tolist(), stage.tolist(), strict=True))) > len(set(comm.tolist()))
-        return across_stages or bool((facts["nnodes"][facts["synchronous"]] > 1).any())
+    def step_enders(self) -> Array:
+        """The channels of collectives that join stages or hosts, as those at a pipeline step's end do."""
+        facts = take(self.of_series, self.of_series["synchronous"])
+        stage, any_stage = self.stage[facts["gpu"]], np.zeros(len(self.series), np.int64)
+        any_stage[facts["channel"]] = stage
+        return np.unique(facts["channel"][(stage != any_stage[facts["channel"]]) | (facts["nnodes"] > 1)])
 
     @cached_property
     def unseen_ranks(self) -> int:

@@ -1,30 +1,85 @@
-"""Tells waiting that costs time from waiting that hides behind compute."""
+"""Tells waiting that costs time from waiting that hides behind compute.
+
+Where gradients travel beside the computation, a GPU that is 1% slower is later at each collective of a
+step than at the last. Its peers wait inside NCCL for all of that, and lose only the final delay.
+"""
+
+from collections.abc import ItemsView
 
 import msgspec
 import numpy as np
 
-from laterank.stream.columns import Array, Columns, extend
+from laterank.stream.columns import Array, Columns, extend, length, take
 from laterank.stream.judge.layout import Layout
+from laterank.stream.matching import carry_between
 
-_STATE = dict.fromkeys(("turns", "straight", "level_us", "peak_us"), 0.0)
+# Whether a channel's lateness climbs, and by how much a GPU's does. Both fade from window to window.
+_CHANNEL_SUMS, _CHANNEL_FADING = ("turns", "straight", "sequence"), 0.95
+_GPU_SUMS, _GPU_FADING = ("level_us", "peak_us", "rise_us", "dwell_us", "dense"), 0.8
 # Lateness that starts afresh keeps its direction a third of the time; see laterank.stream.matching.
-_CLIMBING_SHARE = 0.46
-_LEAST_TURNS = 24
+_CLIMBING_SHARE = 0.375
+# Overlap ends with each step. Lateness that never drops is a steady delay in collectives that block.
+_MOST_IN_STEP = 150
+# A window with no more collectives of a series shows no turn, so the windows are compared.
+_FEW = 2
 
 
 class Overlap(msgspec.Struct):
     channels: Columns = {}
+    series: Columns = {}
+    gpus: Columns = {}
 
-    def hidden_share(self, layout: Layout, rows: Columns) -> Array:
-        """For each row, the share of its lateness that was merely carried over from earlier collectives."""
-        channel = layout.of_series["channel"]
-        count, active = int(channel.max()) + 1, channel[rows["series"]]
-        if len(self.channels.get("turns", ())) < count:
-            extend(self.channels, count, _STATE)
-        state = self.channels
-        fading = np.where(np.bincount(active, rows["level_us"], count) > 0, 0.6, 1)
-        for name in _STATE:
-            state[name] = state[name] * fading + np.bincount(active, rows[name], count)
-        climbing = (state["turns"] >= _LEAST_TURNS) & (state["straight"] > _CLIMBING_SHARE * state["turns"])
-        hidden: Array = (climbing * (1 - state["peak_us"] / np.maximum(state["level_us"], 1)))[active]
+    def observe(self, layout: Layout, rows: Columns) -> None:
+        """Takes the rows of the anchors' communicators."""
+        facts, series = layout.of_series, rows["series"]
+        if len(self.series.get("behind_us", ())) < len(layout.series):
+            extend(self.channels, int(facts["channel"].max()) + 1, dict.fromkeys(_CHANNEL_SUMS, 0.0))
+            extend(self.series, len(layout.series), {"behind_us": 0.0, "direction": 0.0})
+            extend(self.gpus, len(layout.gpus), dict.fromkeys(_GPU_SUMS, 0.0))
+        rare = (rows["matched"] > 0) & (rows["matched"] <= _FEW)
+        if rare.any():
+            rows = rows | {name: np.where(rare, each, rows[name]) for name, each in self._across(rows, rare)}
+        rows = rows | {"sequence": rows["turns"] / facts["nranks"][series], "dense": rows["matched"] > _FEW}
+        _add(self.channels, facts["channel"][series], rows, _CHANNEL_FADING)
+        _add(self.gpus, facts["gpu"][series], rows, _GPU_FADING)
+
+    def hidden_share(self, layout: Layout, anchors: Array, in_steps: bool) -> Array:
+        """For the anchors' GPUs, the share of lateness that was merely carried over from earlier collectives.
+
+        Without `in_steps`, collectives that are windows apart are each taken for a step.
+        """
+        facts = layout.of_series
+        level_us, peak_us, rise_us, dwell_us, dense = take(self.gpus, facts["gpu"][anchors]).values()
+        # Buckets run ahead without limit, so the peak before each drop is what was lost.
+        by_peak = np.where(peak_us * _MOST_IN_STEP > level_us, peak_us / np.maximum(level_us, 1), 1)
+        # Sharded layers are fetched only one ahead. Lateness stops there, and its slope on the way tells.
+        doubt_us = level_us / 500 + 1
+        by_slope = (np.maximum(rise_us, 0) + doubt_us) / (dwell_us + doubt_us)
+        lost = np.minimum(np.where(facts["sharded"][anchors], by_slope, by_peak), 1)
+        climbing = np.bincount(facts["comm"], self.climbing()[facts["channel"]]) > 0
+        hidden: Array = (1 - lost) * (climbing[facts["comm"][anchors]] & (in_steps | (dense > 0.5)))
         return hidden
+
+    def _across(self, rows: Columns, rare: Array) -> ItemsView[str, Array]:
+        series, behind_us = rows["series"], rows["behind_us"] / np.maximum(rows["matched"], 1)
+        before_us = self.series["behind_us"][series]
+        direction = np.sign(behind_us - before_us) * (before_us != 0) * rare
+        turn = self.series["direction"][series] * direction
+        self.series["behind_us"][series], self.series["direction"][series] = behind_us * rare, direction
+        # No slope can be had from so few.
+        return (
+            carry_between(before_us, behind_us, turn) | dict.fromkeys(("rise_us", "dwell_us"), 0 * turn)
+        ).items()
+
+    def climbing(self) -> Array:
+        """By channel. The margin is for chance, and for ranks that all turn alike in a few collectives."""
+        turns, straight, sequence = (self.channels[name] for name in _CHANNEL_SUMS)
+        margin = np.maximum(0.8 * np.sqrt(turns), 0.25 * turns / np.sqrt(sequence + 1))
+        climbing: Array = straight > _CLIMBING_SHARE * turns + margin
+        return climbing
+
+
+def _add(sums: Columns, owners: Array, rows: Columns, fading: float) -> None:
+    kept = np.where(np.bincount(owners, rows["level_us"], length(sums)) > 0, fading, 1)
+    for name, old in sums.items():
+        sums[name] = old * kept + np.bincount(owners, rows[name], len(old))

@@ -5,14 +5,16 @@ import math
 import msgspec
 import numpy as np
 
-from laterank.stream.columns import Array, Columns, extend, no_ints
+from laterank.stream.columns import Array, Columns, extend, no_ints, take
 from laterank.stream.judge import laps
 from laterank.stream.judge.anchors import Anchors
+from laterank.stream.judge.calm import Calm
 from laterank.stream.judge.growth import Growth
 from laterank.stream.judge.laps import Laps
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.overlap import Overlap
 from laterank.stream.judge.quantiles import group_quantile, quantile, typical_peer
+from laterank.stream.judge.rhythm import Rhythm
 from laterank.stream.settings import StageOptions
 
 # A point is one cut of a GPU's laps. All its rows but the last two are shares of its wall time, and
@@ -26,9 +28,6 @@ _GPU_STATE = {
     "point_us": 0,
     "records": 0.0,
     "expected": 0.0,
-    # Fading sums over the points at which nobody was late.
-    "calm_us": 0.0,
-    "calm_steps": 0.0,
 }
 # A lighter pipeline stage has time to spare; delay within it costs only while the pipeline fills and drains.
 _COST_WITHIN_SLACK = 0.25
@@ -44,6 +43,8 @@ class Pace(msgspec.Struct):
     laps: Laps = msgspec.field(default_factory=Laps)
     overlap: Overlap = msgspec.field(default_factory=Overlap)
     growth: Growth = msgspec.field(default_factory=Growth)
+    rhythm: Rhythm = msgspec.field(default_factory=Rhythm)
+    calm: Calm = msgspec.field(default_factory=Calm)
     gpus: Columns = {}
     # [row, GPU, point], newest last, zero where there is none yet.
     history: Array = msgspec.field(default_factory=lambda: np.zeros((7, 0, HISTORY), np.float32))
@@ -68,19 +69,17 @@ class Pace(msgspec.Struct):
         if moved is not None:
             # Points from a far more frequent collective were fractions of a step, and prove nothing.
             ops = self.anchors.channels["ops"][layout.of_series["channel"]]
-            coarser = np.flatnonzero(ops[before] > 3 * ops[self.anchors.series[: len(before)]])
-            self.history[:, coarser], self.points[coarser], self.gpus["score"][coarser] = 0, 0, np.nan
+            self._forget(np.flatnonzero(ops[before] > 3 * ops[self.anchors.series[: len(before)]]))
             self.laps.restart(moved)
             self.growth.restart(moved)
-            self.gpus["calm_us"][moved] = self.gpus["calm_steps"][moved] = 0
+            self.calm.restart(moved)
         records = layout.per_gpu(series, rows["ops"])
         self.gpus["seen_us"][records > 0] = now_us
         for name, amounts in (("records", records), ("expected", layout.per_gpu(series, rows["expected"]))):
             self.gpus[name] = self.gpus[name] * np.where(records > 0, 0.75, 1) + amounts
         self._add_laps(layout, rows, options)
 
-        # Points are kept a quarter of the span apart, so that short windows leave the history as long.
-        if now_us - self.cut_us < options.page_after_s * 1e6 / 4 and self.points.min() >= self.span_points:
+        if not self._is_time_to_cut(layout, rows, now_us, options):
             return no_ints()
         self.cut_us = now_us
         cut, amounts = self.laps.cut(self.anchors.group, self.live(now_us, options), self.loses_many())
@@ -91,6 +90,35 @@ class Pace(msgspec.Struct):
             self._add_points(layout, gpus, amounts, now_us)
             self._score(layout, gpus, options)
         return gpus
+
+    def _forget(self, gpus: Array) -> None:
+        self.history[:, gpus], self.points[gpus], self.gpus["score"][gpus] = 0, 0, np.nan
+
+    def _is_time_to_cut(self, layout: Layout, rows: Columns, now_us: int, options: StageOptions) -> bool:
+        # A pipeline's last stage pauses longest.
+        gpu, facts = int(layout.stage.argmax()), layout.of_series
+        channel = int(facts["channel"][self.anchors.series[gpu]])
+        ours = np.flatnonzero(facts["channel"][rows["series"]] == channel)
+        known_us, began = self.rhythm.step_us, False
+        if len(ours) and facts["synchronous"][self.anchors.series[gpu]]:
+            ops = self.anchors.channels["ops"]
+            sends = ops[facts["channel"][facts["p2p"] & (facts["gpu"] == gpu)]].max(initial=0)
+            per_microbatch = layout.stage[gpu] >= 0 and ops[channel] >= 0.9 * sends
+            within_steps = bool(per_microbatch or self.overlap.climbing()[channel])
+            began = self.rhythm.observe(channel, take(rows, ours), now_us, within_steps)
+        if not known_us and self.rhythm.step_us > options.page_after_s * 1e6:
+            self._forget(np.arange(len(self.points)))
+            for past in (self.growth, self.calm):
+                past.restart(np.ones(len(self.points), bool))
+            # The first step is cut off, as only the rest of it would be counted.
+            self.laps.cut(self.anchors.group, self.live(now_us, options), self.loses_many())
+            self.cut_us, self.step_us = now_us, self.rhythm.step_us
+            return False
+        passed_us = now_us - self.cut_us
+        if self.rhythm.step_us:
+            return passed_us >= (0.5 if began else 1.5) * self.rhythm.step_us
+        # Points are kept a quarter of the span apart, so that short windows leave the history as long.
+        return passed_us >= options.page_after_s * 1e6 / 4 or bool(self.points.min() < self.span_points)
 
     def live(self, now_us: int, options: StageOptions) -> Array:
         patience_us = max(4 * self.step_us, 3 * options.window_us, 6e6) if self.step_us else math.inf
@@ -124,18 +152,17 @@ class Pace(msgspec.Struct):
         anchor = self.anchors.series[gpu]
         ticks = np.flatnonzero(series == anchor)
         with_peers = facts["comm"][series] == facts["comm"][anchor]
-        with_peers_us = behind_us * with_peers
         amounts = np.zeros_like(self.laps.totals)
         amounts[laps.WALL, gpu[ticks]] = rows["lap_us"][ticks]
         amounts[laps.INSIDE, gpu[ticks]] = (
             rows["lap_inside_us"][ticks] + rows["lap_guessed_us"][ticks] * lossy
         )
         amounts[laps.BEHIND] = layout.per_gpu(series, behind_us)
-        amounts[laps.BEHIND_PEERS] = layout.per_gpu(series, with_peers_us)
-        amounts[laps.HIDDEN] = layout.per_gpu(series, with_peers_us * self.overlap.hidden_share(layout, rows))
+        amounts[laps.BEHIND_PEERS] = layout.per_gpu(series, behind_us * with_peers)
+        self.overlap.observe(layout, take(rows, with_peers))
         inside_us = rows["inside_us"] * (rows["expected"] / rows["ops"] if lossy else 1)
         amounts[laps.ELSEWHERE] = layout.per_gpu(series, inside_us * ~with_peers)
-        most_samples = int(options.max_skew_s / options.window) + 16
+        most_samples = int((options.max_skew_s * 1e6 + 2 * self.rhythm.step_us) / options.window_us) + 16
         self.laps.add(amounts, gpu[ticks], rows["last_seq"][ticks], rows["lap_ops"][ticks], most_samples)
 
     def _add_points(self, layout: Layout, gpus: Array, amounts: Array, now_us: int) -> None:
@@ -143,11 +170,17 @@ class Pace(msgspec.Struct):
         # The members share their wall time. One value for all keeps the dump threads' jitter out.
         wall_us = group_quantile(group, amounts[laps.WALL], 0.5)
         own = 1 - amounts[laps.INSIDE] / wall_us
-        own_excess, behind, behind_peers, hidden, held_up = (
+        own_excess, behind, behind_peers, held_up = (
             share - typical_peer(group, share) for share in (own, *amounts[laps.BEHIND :] / wall_us)
         )
+        anchors = self.anchors.series[gpus]
+        # A GPU's lateness also shows as its peers' earliness, and so would count more than once.
+        hidden = behind_peers * (1 - 1 / layout.of_series["nranks"][anchors])
+        hidden *= self.overlap.hidden_share(layout, anchors, self.rhythm.step_us > 0)
         # Only ever a discount: a wrong guess at overlap must not make anyone look late.
         excess = own_excess - np.clip(hidden, 0, np.maximum(own_excess, 0))
+        proven = self.calm.proven(gpus, own_excess, wall_us / amounts[laps.SEQ])
+        excess = np.where(proven > 0, np.maximum(excess, proven), excess)
         weak = self._lacks_peers(layout)[gpus]
         if weak.any():
             slowdown = self.growth.slowdown(gpus, own, wall_us / amounts[laps.SEQ])
@@ -178,7 +211,7 @@ class Pace(msgspec.Struct):
 
     def _score(self, layout: Layout, gpus: Array, options: StageOptions) -> None:
         wall_us, steps = self.history[WALL_US:, gpus[:: max(1, len(gpus) // 16)], -8:]
-        self.step_us = quantile(wall_us[steps > 0] / steps[steps > 0], 0.45)
+        self.step_us = self.rhythm.step_us or quantile(wall_us[steps > 0] / steps[steps > 0], 0.45)
         span_us = max(options.page_after_s * 1e6, options.page_after_steps * self.step_us)
         point_us = max(options.window_us, self.step_us, options.page_after_s * 1e6 / 4)
         self.span_points = max(3, math.ceil(span_us / point_us - 0.01))
@@ -187,8 +220,7 @@ class Pace(msgspec.Struct):
         saving = self.saving(layout, points, options.page_score)[gpus]
         newest = self.history[:, gpus, -1]
         if saving.max() < options.page_score and self.latest_excess() < 3 * options.page_score:
-            for name, row in (("calm_us", WALL_US), ("calm_steps", STEPS)):
-                self.gpus[name][gpus] = self.gpus[name][gpus] * 0.9 + newest[row]
+            self.calm.learn(gpus, newest[WALL_US], newest[STEPS], options.page_score)
         # The very first steps show who started late, not who is slow.
         trusted = (self.points[gpus] >= 3) | (newest[STEPS] >= _ENOUGH_STEPS)
         trusted &= self.coverage()[gpus] >= LEAST_COVERAGE * layout.sample
@@ -215,19 +247,14 @@ class Pace(msgspec.Struct):
             slack = np.nan_to_num(np.nanmax(own) - own) * ~self._lacks_peers(layout)
             excess -= np.minimum(excess, slack) * (1 - _COST_WITHIN_SLACK)
         worst = int(excess.argmax())
-        lengthened = self._lengthened(worst, points)
+        wall_us, steps = self.history[WALL_US:, worst, -points:].sum(axis=1)
+        lengthened = float(self.calm.lengthened(worst, wall_us / max(steps, 1)))
         # Nobody can have cost more than the steps have lengthened: the rest of the waiting was hidden
         # behind compute. But a job that has hardly slowed may just have lighter work now.
         saving: Array = excess * (
             lengthened / excess[worst] if page_score < lengthened < excess[worst] else 1
         )
         return saving
-
-    def _lengthened(self, gpu: int, points: int) -> float:
-        """The share of a GPU's recent steps by which they are longer than when nobody was late."""
-        wall_us, steps = self.history[WALL_US:, gpu, -points:].sum(axis=1)
-        calm_us, calm_steps = self.gpus["calm_us"][gpu], self.gpus["calm_steps"][gpu]
-        return float(1 - calm_us * steps / (calm_steps * wall_us)) if calm_steps * wall_us else 0.0
 
     def _inherited(self, layout: Layout, excess: Array, held_up: Array) -> Array:
         """The part of each GPU's excess that it shares with the others of a group in which it waited.

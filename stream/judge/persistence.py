@@ -7,13 +7,15 @@ import numpy as np
 
 from laterank.stream.columns import Array
 from laterank.stream.judge.layout import Layout
-from laterank.stream.judge.pace import BEHIND_PEERS, EXCESS, HISTORY, OWN, STEPS, WALL_US, Pace
+from laterank.stream.judge.pace import BEHIND, BEHIND_PEERS, EXCESS, HISTORY, OWN, STEPS, WALL_US, Pace
 from laterank.stream.judge.quantiles import TYPICAL, group_quantile, quantile
 
 # A point counts as late from this part of the paging score on.
 _LATE_PART = 0.4
 # Standard deviations by which a score must stand out. A fleet makes millions of such tests a day.
 _SIGMAS = 5.5
+# Lost records are the noise then. Few GPUs are waited for in the collectives that were matched, too.
+_CONFIRMED_SIGMAS = 4.0
 # The chance, over all GPUs, that the job's ordinary spikes line up like this.
 _CHANCE = 1e-5
 # A delay may come at one spot of a step that spans several points: then blocks of points are tested.
@@ -25,7 +27,7 @@ _LONGEST_STEP_US = 180e6
 def lasting(pace: Pace, layout: Layout, gpus: Array, page_score: float) -> dict[int, float]:
     """Those of the GPUs that are late for good, each with its score over the span that showed it."""
     late_points = (pace.history[EXCESS, gpus] >= _LATE_PART * page_score).sum(axis=1)
-    gpus = gpus[late_points >= pace.span_points]
+    gpus = gpus[(late_points >= pace.span_points) & (pace.gpus["score"][gpus] >= page_score / 2)]
     found: dict[int, float] = {}
     if len(gpus):
         for blocks, block_points in _spans(min(pace.span_points + 2 * pace.loses_many(), HISTORY)):
@@ -63,7 +65,7 @@ class _Span:
         steady = recent[:, :-1].mean(axis=1) * score / np.maximum(excess, 1e-9)
         keep = (score >= page_score) & (steady >= 0.8 * page_score)
         if keep.any():
-            keep &= self._stands_out(excess, recent) & self._is_waited_for(gpus, score)
+            keep &= self._stands_out(gpus, excess, recent) & self._is_waited_for(gpus, score)
         return {
             gpu: value
             for gpu, value in zip(gpus[keep].tolist(), score[keep].tolist(), strict=True)
@@ -82,7 +84,7 @@ class _Span:
             excess = excess / np.maximum(wall_us, 1)
         return excess, wall_us > 0
 
-    def _stands_out(self, excess: Array, recent: Array) -> Array:
+    def _stands_out(self, gpus: Array, excess: Array, recent: Array) -> Array:
         pace = self._pace
         scored = np.flatnonzero(pace.points >= self._points)
         usual = max(0.0, quantile(pace.mean(EXCESS, self._points, scored), TYPICAL)) if len(scored) > 2 else 0
@@ -96,7 +98,9 @@ class _Span:
             noise = self._noise_in_time
         # The lowest block may hold the onset, which is no noise.
         own_noise = recent[:, 1:].std(axis=1, ddof=1) / math.sqrt(self._blocks)
-        stands_out: Array = excess - usual >= _SIGMAS * np.maximum(noise, own_noise / 2)
+        confirmed = pace.loses_many() & (pace.mean(BEHIND, self._points, gpus) >= np.maximum(excess / 2, 0.1))
+        sigmas = np.where(confirmed, _CONFIRMED_SIGMAS, _SIGMAS)
+        stands_out: Array = excess - usual >= sigmas * np.maximum(noise, own_noise / 2)
         return stands_out
 
     @cached_property
@@ -110,6 +114,10 @@ class _Span:
         """A GPU that mostly waits for its peers only seems late, as their waits were counted twice."""
         group = self._pace.anchors.group
         agrees = self._pace.mean(BEHIND_PEERS, self._points, gpus) > -0.5 * score
+        if self._pace.loses_many():
+            # Own time then rests on guesses, so the collectives that were matched must bear it out.
+            behind = np.sort(self._pace.history[BEHIND, gpus, -self._points :], axis=1)
+            agrees &= behind[:, :-1].mean(axis=1) >= 0.2 * score
         waited_for: Array = agrees | (np.bincount(group)[group[gpus]] < 2)
         return waited_for
 
@@ -140,16 +148,20 @@ class _Span:
         anchor = layout.series[pace.anchors.series[gpu]]
         age_us = pace.points[gpu] * pace.history[WALL_US, gpu, -self._points :].mean()
         from_start = (
-            pace.gpus["calm_us"][gpu] < pace.history[WALL_US, gpu, -1] * 3 and age_us < _LONGEST_STEP_US
+            pace.calm.gpus["wall_us"][gpu] < pace.history[WALL_US, gpu, -1] * 3 and age_us < _LONGEST_STEP_US
         )
-        if from_start and layout.stage[gpu] >= 0 and not layout.joins_stages_or_hosts:
-            return True  # A pipeline has yet to end its first step.
+        if pace.rhythm.step_us:
+            return False
+        steps = pace.anchors.channels["ops"][layout.step_enders].max(initial=0)
+        if from_start and layout.stage[gpu] >= 0 and steps < 2:
+            return True  # A pipeline has yet to show how long its steps are.
         span = pace.history[:, gpu, -self._points :]
         late_us = span[BEHIND_PEERS] * span[WALL_US] / span[STEPS]
         climbs = late_us[1:] > 1.05 * np.maximum(late_us[:-1], 0)
         saturated = (span[OWN] - span[BEHIND_PEERS] < 0.1)[1:] & (anchor.op == "AllReduce")
+        over = span[EXCESS, 1:] < _LATE_PART * self._page_score
         few_buckets = span[STEPS].mean() <= 8 and span[WALL_US].sum() < _LONGEST_STEP_US
-        return bool(few_buckets and (climbs | saturated).all() and self._points < HISTORY // 2)
+        return bool(few_buckets and (climbs | saturated | over).all() and self._points < HISTORY // 2)
 
 
 def run_length_us(pace: Pace, gpu: int, page_score: float) -> int:

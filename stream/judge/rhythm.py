@@ -1,0 +1,63 @@
+"""Finds the steps of a job whose anchor runs many times in each long one.
+
+Gradient buckets pause for the forward pass, and a pipeline's layers for its bubble. Without this, one
+step's laggard would be late at point after point, and pass for a lasting fault.
+"""
+
+import msgspec
+import numpy as np
+
+from laterank.stream.columns import Columns
+from laterank.stream.judge.quantiles import quantile
+
+# A pause is this many times the usual time between two collectives.
+_PAUSE_BEATS = 2.3
+_KEPT_BEATS = 32
+# A shorter one may be the dump thread's.
+_LEAST_PAUSE_US = 1_900_000
+# With quicker or more collectives between two pauses, those are checkpoints.
+_LEAST_BEAT_US, _MOST_BEATS = 350_000, 100
+_LEAST_BEATS = 3
+
+
+class Rhythm(msgspec.Struct):
+    channel: int = -1
+    beats_us: list[float] = []
+    # Where the last pause ended. A job's start counts as one.
+    pause_seq: int = 0
+    pause_us: int = 0
+    # The last few steps. Empty while the anchor's own period stands for the step.
+    steps_us: list[int] = []
+
+    @property
+    def step_us(self) -> int:
+        return min(self.steps_us, default=0)
+
+    def observe(self, channel: int, rows: Columns, now_us: int, within_steps: bool) -> bool:
+        """Takes the anchor's rows of one window, and returns whether a step began in it.
+
+        `within_steps` says that the anchor is known to run more than once in a step.
+        """
+        if channel != self.channel:
+            self.channel, self.beats_us, self.steps_us = channel, [], []
+            self.pause_seq, self.pause_us = int((rows["last_seq"] - rows["lap_ops"]).min()), now_us
+        # Where a record is lost, so is the length of the pause before the next.
+        whole = np.flatnonzero(rows["lap_ops"] == rows["ops"])
+        if not len(whole):
+            return False
+        ops, lap_us, last_seq = (rows[name][whole] for name in ("ops", "lap_us", "last_seq"))
+        usual_us = quantile(np.array(self.beats_us or [0]), 0.6)
+        self.beats_us = [*self.beats_us[1 - _KEPT_BEATS :], quantile(lap_us / ops, 0.5)]
+        if usual_us < _LEAST_BEAT_US or last_seq.max() - self.pause_seq > _MOST_BEATS:
+            self.steps_us = []
+        least_us = max(_PAUSE_BEATS * usual_us, _LEAST_PAUSE_US)
+        paused = lap_us - (rows["last_us"] - rows["first_us"])[whole] >= least_us
+        seq = int((last_seq - ops + 1)[paused].max(initial=-1))
+        beats, step_us = seq - self.pause_seq, now_us - self.pause_us
+        if usual_us < _LEAST_BEAT_US or beats <= 0:
+            return False
+        self.pause_seq, self.pause_us = seq, now_us
+        if not (_LEAST_BEATS <= beats <= _MOST_BEATS and (within_steps or self.steps_us)):
+            return False
+        self.steps_us = [*self.steps_us[-2:], step_us]
+        return True
