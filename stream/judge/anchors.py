@@ -54,6 +54,30 @@ class Anchors(msgspec.Struct):
         self.revision, self.standing = layout.revision, standing
         return self._choose(layout, unfit, small, points)
 
+    def shard_layers(self, layout: Layout) -> Array:
+        """For each GPU, whether its anchor's communicator gathers more often than it scatters, as FSDP's does."""
+        facts = layout.of_series
+        ops = self.channels["ops"][facts["channel"]]
+        gathers, scatters = (np.bincount(facts["comm"], ops * facts[op]) for op in ("gathers", "scatters"))
+        sharded: Array = ((gathers > 1.3 * scatters + 2 * np.bincount(facts["comm"])) & (scatters > 0))[
+            facts["comm"][self.series]
+        ]
+        return sharded
+
+    def other_memberships(self, layout: Layout) -> tuple[Array, Array]:
+        """The GPU and communicator of each rank that is not in its anchor's: there a GPU inherits delay."""
+        gpu, comm = layout.memberships
+        other = comm != layout.of_series["comm"][self.series][gpu]
+        return gpu[other], comm[other]
+
+    def worst_partner(self, layout: Layout, values: Array) -> Array:
+        """For each GPU, the largest value in those other communicators, its own included."""
+        gpu, comm = self.other_memberships(layout)
+        by_comm, worst = np.zeros(len(layout.members)), np.zeros(len(values))
+        np.maximum.at(by_comm, comm, values[gpu])
+        np.maximum.at(worst, gpu, by_comm[comm])
+        return worst
+
     def _choose(self, layout: Layout, unfit: Array, small: Array, points: Array) -> Array | None:
         facts = layout.of_series
         gpu, channel = facts["gpu"], facts["channel"]

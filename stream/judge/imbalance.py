@@ -12,8 +12,10 @@ from laterank.stream.judge.quantiles import quantile
 from laterank.stream.settings import StageOptions
 
 _CAUSE = "imbalance"
-# Stages never match exactly, so a heavy one must cost this many times the paging score.
-_HEAVY_STAGE_SCORES = 1.5
+# Stages never match exactly, and among many GPUs one is always last by chance.
+# So an imbalance must cost this many times the paging score.
+_SCORES = 1.5
+_BACKWARD_SHARE = 2 / 3
 _LEAST_POINTS = 10
 _SHORTEST_PAUSE_US = 2e6
 
@@ -60,12 +62,16 @@ class Imbalance(msgspec.Struct):
     def _heavy_stage(self, layout: Layout, pace: Pace, moment: Moment, least: float) -> Finding | None:
         if layout.stage.max() < 1 or pace.points.min() == 0:
             return None
-        own = pace.stage_own(layout)
+        own, last = pace.stage_own(layout), layout.stage.max()
+        # A middle stage is done early, and may sit out the bubble in a collective too small to be recorded.
+        first = own[np.abs(layout.stage).argmin()]
+        unseen = _BACKWARD_SHARE * (1 - first) * np.maximum(layout.stage, 0) / last * (layout.stage < last)
+        own = np.maximum(own - unseen, np.minimum(own, first))
         by_stage = own[np.unique(layout.stage, return_index=True)[1]]
         heaviest = int(own.argmax())
         # Evenly spread, every stage would have the mean.
         saving = float(by_stage.max() - by_stage.mean())
-        self.heavy_points = self.heavy_points + 1 if saving >= least * _HEAVY_STAGE_SCORES else 0
+        self.heavy_points = self.heavy_points + 1 if saving >= least * _SCORES else 0
         # A fault that has just begun is given time to be named as one.
         if self.heavy_points < pace.span_points + 2:
             return None
@@ -99,7 +105,7 @@ class Imbalance(msgspec.Struct):
         )
         lost_us[(runs[2:] == 3) | (runs[1:-1] == 3) | (runs[:-2] == 3)] = 0
         share = float(lost_us.sum() / wall_us.sum())
-        if share < least:
+        if share < least * _SCORES:
             return None
         pauses = (wall_us >= 1.8 * quantile(wall_us, 0.5)) & (lost_us >= _SHORTEST_PAUSE_US)
         if lost_us[pauses].sum() > lost_us.sum() / 2:

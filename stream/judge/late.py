@@ -22,14 +22,14 @@ class LateRanks:
         self._layout, self._pace, self._activity, self._options = layout, pace, activity, options
 
     def review(self, ledger: Ledger, moment: Moment, updated: Array) -> None:
-        options, score = self._options, self._pace.gpus["score"]
+        options, pace, score = self._options, self._pace, self._pace.gpus["score"]
         blamed = np.zeros(len(score), bool)
         for cause, case in list(ledger.cases.items()):
             if case.verdict != "late_rank":
                 continue
             blamed[case.gpus] = True
             if not np.isin(case.gpus, updated).any() or np.isnan(score[case.gpus]).all():
-                if not self._pace.live(moment.now_us - round(options.stall_after_s * 1e6), options)[
+                if not pace.live(moment.now_us - round(options.stall_after_s * 1e6), options)[
                     case.gpus
                 ].any():
                     ledger.resolve(cause, "no_data", moment)
@@ -49,6 +49,13 @@ class LateRanks:
                 continue
             gpus = self._with_its_host(gpu, found[gpu])
             sharing = [case for case in ledger.cases.values() if not set(case.gpus).isdisjoint(gpus)]
+            # With records lost, a victim may outscore its culprit for a while.
+            if (
+                not sharing
+                and pace.loses_many()
+                and pace.anchors.worst_partner(self._layout, blamed * 1.0)[gpu]
+            ):
+                continue
             gpus = [each for each in gpus if not blamed[each]]
             blamed[gpus] = True
             if sharing:
@@ -57,7 +64,6 @@ class LateRanks:
             else:
                 named = self._layout.gpus[gpu]
                 cause = f"late/{named.place.host}/{named.place.pid}/{named.slot}"
-
                 ledger.open(cause, self._finding(gpus, found[gpu], moment), moment, gpus)
 
     def _with_its_host(self, gpu: int, score: float) -> list[int]:

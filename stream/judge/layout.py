@@ -59,7 +59,8 @@ class Layout(msgspec.Struct, dict=True):
             "nranks": np.array([each.nranks for each in every]),
             "nnodes": np.array([each.nnodes for each in every]),
             "synchronous": np.array([each.op in SYNCHRONOUS_OPS for each in every]),
-            "sharded": np.array([each.op in ("AllGather", "ReduceScatter") for each in every]),
+            "gathers": np.array([each.op == "AllGather" for each in every]),
+            "scatters": np.array([each.op == "ReduceScatter" for each in every]),
             "p2p": np.array([each.op in P2P_OPS for each in every]),
             "exchange": np.array(
                 [each.op in P2P_OPS and self.lanes.get(each.comm, ()) is None for each in every]

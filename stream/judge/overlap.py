@@ -43,21 +43,25 @@ class Overlap(msgspec.Struct):
         _add(self.channels, facts["channel"][series], rows, _CHANNEL_FADING)
         _add(self.gpus, facts["gpu"][series], rows, _GPU_FADING)
 
-    def hidden_share(self, layout: Layout, anchors: Array, in_steps: bool) -> Array:
+    def hidden_share(self, layout: Layout, anchors: Array, in_steps: bool, prefetching: Array) -> Array:
         """For the anchors' GPUs, the share of lateness that was merely carried over from earlier collectives.
 
-        Without `in_steps`, collectives that are windows apart are each taken for a step.
+        `prefetching` says for which of them overlap is known. Otherwise, and without `in_steps`,
+        collectives that are windows apart are each taken for a step.
         """
         facts = layout.of_series
-        level_us, peak_us, rise_us, dwell_us, dense = take(self.gpus, facts["gpu"][anchors]).values()
+        level_us, peak_us, rise_us, dwell_us, windows = take(self.gpus, facts["gpu"][anchors]).values()
+        dense = windows > 0.5
         # Buckets run ahead without limit, so the peak before each drop is what was lost.
         by_peak = np.where(peak_us * _MOST_IN_STEP > level_us, peak_us / np.maximum(level_us, 1), 1)
         # Sharded layers are fetched only one ahead. Lateness stops there, and its slope on the way tells.
         doubt_us = level_us / 500 + 1
-        by_slope = (np.maximum(rise_us, 0) + doubt_us) / (dwell_us + doubt_us)
-        lost = np.minimum(np.where(facts["sharded"][anchors], by_slope, by_peak), 1)
-        climbing = np.bincount(facts["comm"], self.climbing()[facts["channel"]]) > 0
-        hidden: Array = (1 - lost) * (climbing[facts["comm"][anchors]] & (in_steps | (dense > 0.5)))
+        by_slope = np.minimum((np.maximum(rise_us, 0) + doubt_us) / (dwell_us + doubt_us), 4 * by_peak)
+        lost = np.minimum(
+            np.where((facts["gathers"] | facts["scatters"])[anchors] & dense, by_slope, by_peak), 1
+        )
+        climbing = np.bincount(facts["comm"], self.climbing()[facts["channel"]])[facts["comm"][anchors]] > 0
+        hidden: Array = (1 - lost) * (prefetching | (climbing & (in_steps | dense)))
         return hidden
 
     def _across(self, rows: Columns, rare: Array) -> ItemsView[str, Array]:

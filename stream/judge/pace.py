@@ -176,7 +176,9 @@ class Pace(msgspec.Struct):
         anchors = self.anchors.series[gpus]
         # A GPU's lateness also shows as its peers' earliness, and so would count more than once.
         hidden = behind_peers * (1 - 1 / layout.of_series["nranks"][anchors])
-        hidden *= self.overlap.hidden_share(layout, anchors, self.rhythm.step_us > 0)
+        # Peers that wait for most of a GPU's own time have run as far ahead as they can.
+        prefetching = self.anchors.shard_layers(layout)[gpus] & (hidden < own / 3)
+        hidden *= self.overlap.hidden_share(layout, anchors, self.rhythm.step_us > 0, prefetching)
         # Only ever a discount: a wrong guess at overlap must not make anyone look late.
         excess = own_excess - np.clip(hidden, 0, np.maximum(own_excess, 0))
         proven = self.calm.proven(gpus, own_excess, wall_us / amounts[laps.SEQ])
@@ -262,13 +264,10 @@ class Pace(msgspec.Struct):
         Where operations overlap, the peers' wait for a victim is counted several times and its own wait
         once, which leaves it an excess. Its fellow victims have the same, and only the culprit has more.
         """
-        gpu, comm = layout.memberships
-        inner = comm != layout.of_series["comm"][self.anchors.series][gpu]
-        shared, worst = np.zeros(len(excess)), np.zeros(len(excess))
-        if inner.any():
-            gpu, comm = gpu[inner], comm[inner]
+        gpu, comm = self.anchors.other_memberships(layout)
+        shared, worst = np.zeros(len(excess)), self.anchors.worst_partner(layout, excess)
+        if len(gpu):
             np.fmax.at(shared, gpu, typical_peer(comm, excess[gpu]))
-            np.fmax.at(worst, gpu, group_quantile(comm, excess[gpu], 1))
         # Beside a far worse GPU that it mostly waits for, a small excess is an error of measurement.
         dwarfed = (excess < 0.3 * worst) & (held_up > 0.5 * worst)
         amplified = _MOST_COUNTINGS * np.maximum(held_up - 0.1 * excess - 0.004, 0)

@@ -60,10 +60,14 @@ class _Span:
             return {}
         gpus, recent = gpus[often], np.sort(recent[often], axis=1)
         excess = pace.mean(EXCESS, self._points, gpus)
-        score = pace.saving(self._layout, self._points, page_score)[gpus]
+        savings = pace.saving(self._layout, self._points, page_score)
+        score = savings[gpus]
         # Without its largest block, so that one long pause cannot carry the rest.
         steady = recent[:, :-1].mean(axis=1) * score / np.maximum(excess, 1e-9)
         keep = (score >= page_score) & (steady >= 0.8 * page_score)
+        if pace.loses_many():
+            # A victim whose waiting went unrecorded looks as late as the GPU that it waited for.
+            keep &= score >= pace.anchors.worst_partner(self._layout, savings)[gpus]
         if keep.any():
             keep &= self._stands_out(gpus, excess, recent) & self._is_waited_for(gpus, score)
         return {
@@ -152,7 +156,12 @@ class _Span:
         )
         if pace.rhythm.step_us:
             return False
-        steps = pace.anchors.channels["ops"][layout.step_enders].max(initial=0)
+        own_enders = np.intersect1d(
+            layout.step_enders, layout.of_series["channel"][layout.of_series["gpu"] == gpu]
+        )
+        steps = pace.anchors.channels["ops"][own_enders if len(own_enders) else layout.step_enders].max(
+            initial=0
+        )
         if from_start and layout.stage[gpu] >= 0 and steps < 2:
             return True  # A pipeline has yet to show how long its steps are.
         span = pace.history[:, gpu, -self._points :]
