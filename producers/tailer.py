@@ -27,8 +27,8 @@ from laterank.wording import listed, printable
 HUNG_AFTER_S, HUNG_IN_BACKLOG_AFTER_S = 5.0, 60.0
 _HEARTBEAT_S = 4.0
 # A job's files are kept within about this many bytes of being in step, by reads within these bounds.
-_STEP_BYTES = 32 << 20
-_FIRST_SLICE_BYTES, _LEAST_SLICE_BYTES, _MOST_SLICE_BYTES = 8 << 10, 64 << 10, 1 << 20
+_STEP_BYTES = 128 << 20
+_FIRST_SLICE_BYTES, _LEAST_SLICE_BYTES, _MOST_SLICE_BYTES = 8 << 10, 64 << 10, 512 << 10
 # What a read costs even when it finds nothing.
 _READ_COST_BYTES = 1 << 10
 # A followed file that has waited this many polls is read out of turn.

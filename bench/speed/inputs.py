@@ -64,8 +64,8 @@ def mix(records: int, kind: str) -> dict[str, JobSpec]:
 
 
 def fleet(records: int) -> dict[str, JobSpec]:
-    """256 nodes of eight GPUs, each of which writes half as often, so that two cores keep up in real time."""
-    slower = {"step_s": 2, "duration_s": 2 * records / 2048 / (RECORDS_PER_GPU_S / 2)}
+    """256 nodes of eight GPUs, each of which writes a third as often, so that two cores keep up in real time."""
+    slower = {"step_s": 1.2, "duration_s": 1.2 * records / 2048 / (RECORDS_PER_GPU_S / 3)}
     sizes = {"pretrain": 1024, "sharded": 512, "experts": 256, "tensor": 128, "finetune": 128}
     return {
         name: JobSpec(**_MIX[name][1] | slower | {"gpus": gpus, "seed": gpus, "debug_log": "none"})

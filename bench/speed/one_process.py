@@ -46,17 +46,17 @@ def compare_plain(figures: Figures, plain: Files, rounds: int) -> costs.Cost:
 
 def show_stages(figures: Figures, plain: Files) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        output = costs.measure("bench.speed.stages", plain.folder, f"{folder}/db").output
+        output = costs.measure("bench.speed.stages", plain.folder, f"{folder}/db", inputs.JOB_REGEX).output
     for stage, cpu_s in json.loads(output).items():
         figures.rate(f"  {stage} ({cpu_s:.2f} s)", plain.records, cpu_s)
 
 
 def compare_kinds(figures: Figures, folder: Path, plain: Files, plain_cost: costs.Cost, rounds: int) -> None:
-    debug = inputs.write(folder / "debug", inputs.mix(plain.records, "debug"))
+    debug = inputs.write(folder / "debug", inputs.mix(round(1.1 * plain.records), "debug"))
     cost = costs.median(run(debug, "calls")[0] for _ in range(rounds))
     figures.rate("run, call lines of debug logs", debug.records, cost.cpu_s, 0.7)
-    # A verbose record is about four times as long.
-    verbose = inputs.write(folder / "verbose", inputs.mix(plain.records // 4, "verbose"))
+    # A verbose record is about twice as long.
+    verbose = inputs.write(folder / "verbose", inputs.mix(plain.records // 2, "verbose"))
     cost = costs.median(run(verbose)[0] for _ in range(rounds))
     ratio = (verbose.size_bytes / cost.cpu_s) / (plain.size_bytes / plain_cost.cpu_s)
     figures.at_least("run, verbose over plain, in bytes per CPU-second", ratio, 1)

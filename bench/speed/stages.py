@@ -1,6 +1,6 @@
 """`laterank run`'s work in one thread, with the CPU time of each stage. Prints them as JSON.
 
-python -m bench.speed.stages FILES_FOLDER NEW_DB_FOLDER
+python -m bench.speed.stages FILES_FOLDER NEW_DB_FOLDER JOB_REGEX
 """
 
 import json
@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from bench.speed.inputs import JOB_REGEX
 from laterank.pipeline import INSERT_BYTES
+from laterank.process import tune_process
 from laterank.producers.tailer import Tailer
 from laterank.sinks.buffer import RowBuffer
 from laterank.sinks.options import StoreOptions
@@ -24,7 +24,7 @@ from laterank.stream.match_stage import MatchStage
 from laterank.stream.settings import PipelineOptions
 
 
-def cpu_by_stage(files: str, db: str) -> Counter[str]:
+def cpu_by_stage(files: str, db: str, job_regex: str) -> Counter[str]:
     spent_s: Counter[str] = Counter()
 
     @contextmanager
@@ -33,7 +33,7 @@ def cpu_by_stage(files: str, db: str) -> Counter[str]:
         yield
         spent_s[name] += time.process_time() - started_s
 
-    options = PipelineOptions(job_pattern=JOB_REGEX)
+    options = PipelineOptions(job_pattern=job_regex)
     decoder, windows, buffer = Decoder(), DecodeStage(0, 1, options), RowBuffer()
     match, judge = MatchStage(0, 1, options, sources_known=True), JudgeStage(0, 1, options)
     with (
@@ -60,4 +60,5 @@ def cpu_by_stage(files: str, db: str) -> Counter[str]:
 
 
 if __name__ == "__main__":
+    tune_process("run")
     print(json.dumps(cpu_by_stage(*sys.argv[1:])))

@@ -55,3 +55,15 @@ _SHAPES = _Shapes()
 def callers(block: bytes, lines: list[bytes]) -> list[Caller]:
     """Who wrote each of the block's lines."""
     return list(map(call, map(_SHAPES.__getitem__, BytesIO(block.translate(_TO_SHAPE))), lines))
+
+
+def sole_caller(block: bytes) -> tuple[Caller, int]:
+    """The process and the count of lines if all are calls of one, as in a file of its own. Else NOBODY."""
+    first = block[: block.find(b"\n") + 1]
+    caller = label, process, echo = _SHAPES[first.translate(_TO_SHAPE)](first)
+    if label or echo or not process:
+        return NOBODY, 0
+    shapes, alike = BytesIO(block.translate(_TO_SHAPE)).readlines(), (b"", process.translate(_TO_SHAPE), b"")
+    if all(_SHAPES[shape](shape) == alike for shape in set(shapes)) and block.count(process) == len(shapes):
+        return caller, len(shapes)
+    return NOBODY, 0

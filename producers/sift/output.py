@@ -62,7 +62,7 @@ class Collector:
         draft.size_bytes += len(text)
         draft.next_place = (offset + len(text), line + lines)
         start = offset - self._offset
-        if lines == 1 or not self._data.startswith(text, start):
+        if lines == 1 or text is self._data or not self._data.startswith(text, start):
             draft.parts.append(text)
         elif draft.parts and isinstance(last := draft.parts[-1], slice) and last.stop == start:
             draft.parts[-1] = slice(last.start, start + len(text))

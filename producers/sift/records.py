@@ -33,6 +33,8 @@ _JSON_LINE = re.compile(rb'["{}\]\d]|\[\s*+$')
 _DECODER = json.JSONDecoder()
 # Each failed try may read the whole line.
 _MAX_TRIES = 64
+# Each record names its writer, so in a backlog the agent need not: it compares only the first and the last.
+_CHECKED_LINES = 256
 
 _TORN = "the Inspector record is cut short or is not valid JSON"
 _ORPHAN = "the Inspector record has no header, and no dump_stats line before it lends one"
@@ -42,24 +44,28 @@ def has_telltale(text: bytes) -> bool:
     return bool(_TELLTALE.search(text))
 
 
-def _regular_writer(block: bytes, lines: list[bytes]) -> tuple[str, int] | None:
-    """The writer, if each line has the outline of one record of its own. The decoder checks the rest.
+def _count(text: bytes, byte: bytes) -> int:
+    # `replace` finds a byte with memchr, several times faster than `count`.
+    return len(text) - len(text.replace(byte, b""))
+
+
+def _regular_lines(block: bytes) -> int:
+    """How many lines there are, if each has the outline of one record. The decoder checks the rest.
 
     A regular expression for each line would cost more than all else that the agent does.
     """
-    writer = _WRITER.search(lines[0]) if block.startswith(_OPENING) else None
-    if not (writer and block.isascii() and block.count(writer[0]) == len(lines)):
-        return None
+    if not (block.startswith(_OPENING) and block.isascii()):
+        return 0
+    lines = _count(block, b"\n")
     # JSON that is glued to a record brings more braces, and another ending.
-    # `replace` finds a byte with memchr, several times faster than `count`.
-    plain = not block.endswith(_VERBOSE_END) and len(block) - len(block.replace(b"{", b"")) == 4 * len(lines)
-    if plain:
-        regular = block.endswith(b"}}\n") and block.count(b"}}\n" + _OPENING) == len(lines) - 1
+    if not block.endswith(_VERBOSE_END) and _count(block, b"{") == 4 * lines:
+        regular = block.endswith(b"}}\n") and block.count(b"}}\n" + _OPENING) == lines - 1
     else:
-        regular = block.count(_OPENING) == len(lines) and all(
-            line.startswith(_OPENING) and (line.endswith(_VERBOSE_END) or _is_plain(line)) for line in lines
+        regular = block.count(_OPENING) == lines and all(
+            line.startswith(_OPENING) and (line.endswith(_VERBOSE_END) or _is_plain(line))
+            for line in BytesIO(block)
         )
-    return (writer[1].decode(), int(writer[2])) if regular else None
+    return lines * regular
 
 
 def _is_plain(line: bytes) -> bool:
@@ -87,12 +93,19 @@ class RecordSifter:
     def idle(self) -> bool:
         return not self._indented
 
-    def take_regular(self, block: bytes, lines: list[bytes], place: Place, out: Collector) -> bool:
-        """Takes whole lines at once if all of them are as one process's plugin writes them."""
-        writer = _regular_writer(block, lines)
-        if writer:
-            self._ship(block, writer, place, len(lines), out)
-        return writer is not None
+    def take_regular(self, block: bytes, place: Place, out: Collector) -> int:
+        """Takes whole lines at once if all are as one process's plugin writes them. Returns how many."""
+        writer = _WRITER.search(block, 0, block.find(b"\n")) if block.startswith(_OPENING) else None
+        lines = _regular_lines(block) if writer else 0
+        if not (writer and lines):
+            return 0
+        if self._own_host is None and lines > _CHECKED_LINES:
+            alike = block.find(writer[0], block.rfind(b"\n", 0, -1)) >= 0
+        else:
+            alike = block.count(writer[0]) == lines
+        if alike:
+            self._ship(block, (writer[1].decode(), int(writer[2])), place, lines, out)
+        return lines * alike
 
     def take_line(self, text: bytes, place: Place, out: Collector) -> int:
         """Returns how many records and refusals were placed on this line."""
@@ -108,7 +121,7 @@ class RecordSifter:
         if not has_telltale(text):
             return 0
         line = body + b"\n"
-        return 1 if self.take_regular(line, [line], place, out) else self._take_json(text, place, out)
+        return 1 if self.take_regular(line, place, out) else self._take_json(text, place, out)
 
     def finish(self, out: Collector) -> None:
         text = bytes(self._indented)

@@ -8,7 +8,7 @@ from io import BytesIO
 from itertools import groupby
 from typing import Any
 
-from laterank.producers.sift.calls import NOBODY, Caller, callers
+from laterank.producers.sift.calls import NOBODY, Caller, callers, sole_caller
 from laterank.producers.sift.debug import DebugSifter
 from laterank.producers.sift.limits import MAX_JOINED_BYTES
 from laterank.producers.sift.output import Collector, Piece, Place, Sifted
@@ -48,13 +48,15 @@ class Sifter:
     def feed(self, data: bytes, offset: int, line: int) -> Sifted:
         """Takes whole lines; only the last line of a file may lack its line feed."""
         out = Collector(data, offset)
+        # Most files hold nothing else, and are not even cut into blocks.
+        if self._idle and (lines := self._records.take_regular(data, Place(offset, line), out)):
+            return out.close(lines)
         start = lines = 0
         while start < len(data):
             end = data.find(b"\n", start + _BLOCK_BYTES) + 1 or len(data)
-            block = data[start:end]
-            texts = BytesIO(block).readlines()
-            self._take_block(block, texts, Place(offset + start, line + lines), out)
-            start, lines = end, lines + len(texts) - (not block.endswith(b"\n"))
+            block, place = data[start:end], Place(offset + start, line + lines)
+            lines += self._take_alike(block, place, out) or self._take_mixed(block, place, out)
+            start = end
         return out.close(lines)
 
     def finish(self) -> Sifted:
@@ -70,20 +72,27 @@ class Sifter:
     def _idle(self) -> bool:
         return self._records.idle and self._unwrapper.idle
 
-    def _take_block(self, block: bytes, texts: list[bytes], place: Place, out: Collector) -> None:
-        if self._idle and self._records.take_regular(block, texts, place, out):
-            return
-        if b" NCCL " not in block:
-            if not self._idle or any(sign in block for sign in _SIGNS):
-                self._take_each(texts, NOBODY, place, out)
-            return
-        found = callers(block, texts)
-        if self._idle and self._debug.take_calls(block, set(found), place, len(texts), out):
-            return
-        first = 0
-        for caller, alike in groupby(found):
-            last = first + len(list(alike))
-            place, first = self._take_each(texts[first:last], caller, place, out), last
+    def _take_alike(self, block: bytes, place: Place, out: Collector) -> int:
+        """Takes one process's records or calls, and returns how many. 0 if the block has anything else."""
+        if not self._idle:
+            return 0
+        if lines := self._records.take_regular(block, place, out):
+            return lines
+        caller, lines = sole_caller(block)
+        return lines if lines and self._debug.take_calls(block, {caller}, place, lines, out) else 0
+
+    def _take_mixed(self, block: bytes, place: Place, out: Collector) -> int:
+        """Returns the count of line feeds."""
+        texts = BytesIO(block).readlines()
+        if b" NCCL " in block:
+            found, first = callers(block, texts), 0
+            if not (self._idle and self._debug.take_calls(block, set(found), place, len(texts), out)):
+                for caller, alike in groupby(found):
+                    last = first + len(list(alike))
+                    place, first = self._take_each(texts[first:last], caller, place, out), last
+        elif not self._idle or any(sign in block for sign in _SIGNS):
+            self._take_each(texts, NOBODY, place, out)
+        return len(texts) - (not block.endswith(b"\n"))
 
     def _take_each(self, texts: list[bytes], caller: Caller, place: Place, out: Collector) -> Place:
         """Takes lines of one caller, or of none. Returns the place after them."""
@@ -92,7 +101,7 @@ class Sifter:
                 rest, count = b"".join(texts[index:]), len(texts) - index
                 if self._debug.take_calls(rest, {caller}, place, count, out):
                     return Place(place.offset + len(rest), place.line + count)
-            regular = self._idle and self._records.take_regular(text, [text], place, out)
+            regular = self._idle and self._records.take_regular(text, place, out)
             if not regular and (line := self._unwrapper.unwrap(text.rstrip(b"\r\n"), place)):
                 self._take(line, out)
             place = Place(place.offset + len(text), place.line + 1)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from laterank import __version__
 from laterank.errors import BadInput, LaterankError
+from laterank.process import tune_process
 
 # Each lives in laterank.commands.NAME and is imported only when called, which keeps --help instant.
 COMMANDS = {
@@ -60,6 +61,8 @@ def _dispatch(arguments: Sequence[str]) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:
+        tune_process("".join(sys.argv[1:2]))
     try:
         code = _dispatch(sys.argv[1:] if arguments is None else arguments)
         sys.stdout.flush()

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
@@ -25,8 +26,10 @@ from laterank.tables import Rows
 
 log = logging.getLogger(__name__)
 
-# Large inserts are cheap ones. Two such buffers exist at once: one fills while the other is stored.
+# Large inserts are cheap ones.
 INSERT_BYTES = 20 << 20
+# Decoded polls, of about 3 MB each, that may gather during an insert.
+_MOST_WAITING = 12
 _LIVE_INSERT_INTERVAL_S = 0.5
 
 
@@ -39,14 +42,17 @@ class Stages:
         self._judge = JudgeStage(0, 1, options)
 
     def feed(self, frames: Sequence[Frame], clock_ms: int) -> Rows:
-        return self._finish(self._decode.process([(clock_ms, frame) for frame in frames], clock_ms))
+        return self.finish(self.decode(frames, clock_ms))
+
+    def decode(self, frames: Sequence[Frame], clock_ms: int) -> Output:
+        return self._decode.process([(clock_ms, frame) for frame in frames], clock_ms)
 
     def feed_decoded(self, rows: Rows, marks: Sequence[JobMark], clock_ms: int) -> Rows:
         """For records that never were text, such as a benchmark's."""
         frame = Frame(FrameHeader(agent="", read_at_us=clock_ms * 1000, marks=list(marks)), b"")
-        return self._finish(self._decode.process_decoded(rows, [(clock_ms, frame)], clock_ms))
+        return self.finish(self._decode.process_decoded(rows, [(clock_ms, frame)], clock_ms))
 
-    def _finish(self, decoded: Output) -> Rows:
+    def finish(self, decoded: Output) -> Rows:
         matched = self._match.process(decoded.forward[0]).forward
         return decoded.rows | (self._judge.process(matched[0]).rows if matched else {})
 
@@ -73,21 +79,27 @@ def drain(
     """Like `load`. The store is asked for only when there is something to put in it."""
     stages, buffer = Stages(options), RowBuffer()
     jobs: dict[str, None] = {}
-    storing: Future[None] | None = None
-    with ThreadPoolExecutor(1, "store") as writer:
-        while not tailer.finished:
-            frames = tailer.poll()
-            jobs |= dict.fromkeys(mark.job for frame in frames for mark in frame.header.marks)
-            buffer.add(stages.feed(frames, _now_ms()))
-            if tailer.finished and not tailer.found_nccl:
-                raise BadInput(tailer.no_data_message())
-            if buffer.size_bytes >= INSERT_BYTES or tailer.finished:
-                if storing:
-                    storing.result()
-                storing, buffer = writer.submit(buffer.flush, store()), RowBuffer()
-            report()
-        if storing:
-            storing.result()
+
+    def finish(decoded: Output, last: bool) -> None:
+        buffer.add(stages.finish(decoded))
+        if buffer.size_bytes >= INSERT_BYTES or last:
+            buffer.flush(store())
+
+    # The second core matches, judges and stores while the first reads and decodes.
+    waiting: deque[Future[None]] = deque()
+    with ThreadPoolExecutor(1, "judge") as second:
+        try:
+            while not tailer.finished:
+                frames = tailer.poll()
+                jobs |= dict.fromkeys(mark.job for frame in frames for mark in frame.header.marks)
+                if tailer.finished and not tailer.found_nccl:
+                    raise BadInput(tailer.no_data_message())
+                waiting.append(second.submit(finish, stages.decode(frames, _now_ms()), tailer.finished))
+                while waiting and (tailer.finished or len(waiting) > _MOST_WAITING or waiting[0].done()):
+                    waiting.popleft().result()
+                report()
+        finally:
+            second.shutdown(cancel_futures=True)
     return list(jobs)
 
 

@@ -14,6 +14,7 @@ _TILE_BYTES = 128 * 1024
 # Numbers are read through windows, which may reach this far beyond the text.
 _MARGIN = 32
 _ZERO = np.uint8(ord("0"))
+_COLON_ZERO = np.uint16(int.from_bytes(b":0", "little"))
 
 
 class Block:
@@ -61,16 +62,17 @@ class Block:
     def leading_zeros(self) -> Array:
         """Where a colon is followed by a 0 and another digit."""
         found = [np.zeros(0, np.intp)]
-        for start, end, one, other in self._tiles(len(self.text) - 2):
-            np.equal(self.text[start:end], ord(":"), out=one)
-            one &= np.equal(self.text[start + 1 : end + 1], _ZERO, out=other)
-            one &= np.equal(self.shape[start + 2 : end + 2], _ZERO, out=other)
-            if one.any():
-                found.append(one.nonzero()[0] + start)
-        return np.concatenate(found)
+        for start, end, one, _ in self._tiles(len(self.text) - 2, 2 * _TILE_BYTES):
+            # Two bytes at a time, from even and from odd positions.
+            for first in (start, start + 1):
+                pairs = self.text[first : first + (end - start + 1) // 2 * 2].view("<u2")
+                found.append(np.equal(pairs, _COLON_ZERO, out=one[: len(pairs)]).nonzero()[0] * 2 + first)
+        colons = np.concatenate(found)
+        zeros: Array = colons[self.shape[colons + 2] == _ZERO]
+        return zeros
 
-    def _tiles(self, size: int) -> Iterator[tuple[int, int, Array, Array]]:
+    def _tiles(self, size: int, tile_bytes: int = _TILE_BYTES) -> Iterator[tuple[int, int, Array, Array]]:
         """Each tile's bounds, and two masks of its length to work in."""
-        for start in range(0, size, _TILE_BYTES):
-            end = min(start + _TILE_BYTES, size)
+        for start in range(0, size, tile_bytes):
+            end = min(start + tile_bytes, size)
             yield start, end, self._masks[0, : end - start], self._masks[1, : end - start]

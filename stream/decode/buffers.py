@@ -14,8 +14,7 @@ _ZERO = ord("0")
 _KEEP = np.tri(17, 16, -1, dtype=np.uint8)[:, ::-1] * np.uint8(255)
 _KEEP_8 = np.ascontiguousarray(_KEEP[:9, 8:]).view("<u8")[:, 0]
 _KEEP_16 = np.ascontiguousarray(_KEEP).view("V16")[:, 0]
-_NIBBLES = np.full(256, 255, np.uint8)
-_NIBBLES[list(b"0123456789abcdef")] = range(16)
+_NIBBLES = bytes(b"0123456789abcdef".find(byte) % 256 for byte in range(256))
 _EVERY_BYTE = 0x0101010101010101
 
 
@@ -70,8 +69,9 @@ def decimals(text: Array, ends: Array, sizes: Array) -> Array:
 
 def hexadecimals(text: Array, ends: Array, sizes: Array) -> tuple[Array, Array]:
     """The values, and whether each is 1 to 16 hex digits."""
-    nibbles = _NIBBLES.take(windows(text, "V16")[ends - 16].view(np.uint8))
-    nibbles &= _KEEP_16.take(sizes, mode="clip").view(np.uint8)
+    # `translate` is several times faster than numpy's `take`, which first widens every byte to an index.
+    nibbles = np.frombuffer(windows(text, "V16")[ends - 16].tobytes().translate(_NIBBLES), np.uint8)
+    nibbles = nibbles & _KEEP_16.take(sizes, mode="clip").view(np.uint8)
     halves = nibbles.view("<u8")
     valid = ((halves[::2] | halves[1::2]) & np.uint64(0xF0 * _EVERY_BYTE) == 0) & (sizes > 0) & (sizes <= 16)
     pairs = nibbles.view("<u2")

@@ -1,0 +1,37 @@
+"""Settings for a process that is laterank's alone. They must be made before numpy or pyarrow is imported."""
+
+import ctypes
+import gc
+import os
+import sys
+
+# glibc's names for the options of mallopt.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+class _NoPandas:
+    """pyarrow imports pandas at its first call if it can, which costs 0.4 s and 50 MB for nothing."""
+
+    @staticmethod
+    def find_spec(name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("laterank runs without pandas", name=name)
+
+
+def tune_process(command: str) -> None:
+    if command in ("run", "stream", "sink"):
+        _keep_freed_memory()
+    sys.meta_path.insert(0, _NoPandas)  # type: ignore[arg-type]
+    # No product here is large enough for OpenBLAS's threads, which spin while they wait.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Few objects form cycles, and many live long.
+    gc.set_threshold(20_000, 20, 20)
+
+
+def _keep_freed_memory() -> None:
+    """Batches need the same buffers again and again, and fresh pages from the kernel cost a tenth of the CPU."""
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 96 << 20)
+        mallopt(_M_ARENA_MAX, 1)
