@@ -48,5 +48,10 @@ def cpu_s(pid: int) -> float:
 
 
 def peak_mb(pid: int) -> float:
-    peak = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()
-    return int(peak[0]) * 1024 / 1e6 if peak else 0.0
+    """Of a process and its children together."""
+    try:
+        peak = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    except OSError:  # A child has just ended.
+        return 0.0
+    return (int(peak[0]) * 1024 / 1e6 if peak else 0.0) + sum(peak_mb(int(child)) for child in children)

@@ -53,7 +53,7 @@ class Engine:
         self._changed = threading.Condition()
         self._busy = 0
         self._closed = False
-        self._idle_writers: list[Any] = []
+        self._idle_writers: list[tuple[Any, IO[bytes]]] = []
         config = Path(path, "engine.xml")
         with self._in_use(blameless=True):
             if not config.exists() or config.read_text() != _CONFIG:
@@ -111,25 +111,27 @@ class Engine:
         import clickhouse_connect
         from clickhouse_connect.driver.exceptions import ClickHouseError
 
-        # The client's own insert goes through a named temporary file, which a kill would leave behind.
-        with self._in_use(blameless=True), _memory_file() as file:
-            write_stream(rows, file)
-            file.seek(0)
-            target = f"{table} ({', '.join(rows.schema.names)})"
+        with self._in_use(blameless=True):
             with self._changed:
-                writer = self._idle_writers.pop() if self._idle_writers else None
+                # The client's own insert goes through a named temporary file, which a kill would leave
+                # behind. This one is written over each time, since fresh pages cost more than the copy.
+                writer, file = self._idle_writers.pop() if self._idle_writers else (None, _memory_file())
             try:
+                file.seek(0)
+                write_stream(rows, file)
+                file.truncate()
+                file.seek(0)
                 writer = writer or clickhouse_connect.get_client(
                     interface="chdb", path=f"file:{self._path}", database=DATABASE, settings=INSERT_SETTINGS
                 )
+                target = f"{table} ({', '.join(rows.schema.names)})"
                 writer.raw_query(
                     f"INSERT INTO {target} FROM INFILE '/dev/fd/{file.fileno()}' FORMAT ArrowStream"
                 )
             except ClickHouseError as error:
                 raise explain(str(error), self.name, blameless=True) from None
             finally:
-                if writer:
-                    self._idle_writers.append(writer)
+                self._idle_writers.append((writer, file))
 
     def close(self) -> None:
         with self._changed:
@@ -138,5 +140,6 @@ class Engine:
                 self._anchor.query("KILL QUERY WHERE query_kind = 'Select'")
                 self._changed.wait_for(lambda: not self._busy, timeout=2)
             while self._idle_writers:
-                self._idle_writers.pop().close()
+                for part in filter(None, self._idle_writers.pop()):
+                    part.close()
             self._anchor.close()

@@ -22,6 +22,7 @@ _BASELINE_RECORDS = 100_000
 # One worker has no use for more.
 _PARTITIONS = 1
 _PATIENCE_S = 600
+_EVERY_SECOND = "--poll-interval-s=1"
 
 
 class _Meter:
@@ -99,7 +100,7 @@ def live(figures: Figures, broker: LocalKafka, folder: Path, traffic: Traffic, j
 
         typical = sorted(messages, key=size_bytes)[len(messages) // 2]
         write = traffic.writer(folder / "files", [typical])
-        agent = lone.agent(folder / "files", JOB_PATTERN).wait_ready()
+        agent = lone.agent(folder / "files", JOB_PATTERN, _EVERY_SECOND).wait_ready()
         meter = _start(fleet, broker)
         agent_meter = _Meter({"agent": agent.process.pid})
         traffic.play(publish, write)
@@ -114,7 +115,7 @@ def live(figures: Figures, broker: LocalKafka, folder: Path, traffic: Traffic, j
 
 def live_in_one_process(figures: Figures, folder: Path, traffic: Traffic) -> None:
     write = traffic.writer(folder / "files", traffic.nodes)
-    arguments = ["run", folder / "files", "--follow", JOB_PATTERN, f"--db={folder / 'db'}"]
+    arguments = ["run", folder / "files", "--follow", JOB_PATTERN, _EVERY_SECOND, f"--db={folder / 'db'}"]
     service = Service(arguments, folder / "run.log")
     try:
         meter = _Meter({"run": service.wait_ready().process.pid})

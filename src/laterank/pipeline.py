@@ -3,7 +3,6 @@
 import logging
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
@@ -11,9 +10,9 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from laterank.errors import BadInput
 from laterank.frames import Frame, FrameHeader, JobMark
 from laterank.producers.tailer import Tailer
+from laterank.reading import Polls, Status, decoded
 from laterank.service import Monitor, retrying
 from laterank.sinks.buffer import RowBuffer
 from laterank.sinks.store import Store
@@ -26,10 +25,8 @@ from laterank.tables import Rows
 
 log = logging.getLogger(__name__)
 
-# Large inserts are cheap ones.
+# Large inserts are cheap ones. Two such buffers exist at once: one fills while the other is stored.
 INSERT_BYTES = 20 << 20
-# Decoded polls, of about 3 MB each, that may gather during an insert.
-_MOST_WAITING = 12
 _LIVE_INSERT_INTERVAL_S = 0.5
 
 
@@ -42,19 +39,17 @@ class Stages:
         self._judge = JudgeStage(0, 1, options)
 
     def feed(self, frames: Sequence[Frame], clock_ms: int) -> Rows:
-        return self.finish(self.decode(frames, clock_ms))
-
-    def decode(self, frames: Sequence[Frame], clock_ms: int) -> Output:
-        return self._decode.process([(clock_ms, frame) for frame in frames], clock_ms)
+        return self.finish(self._decode.process([(clock_ms, frame) for frame in frames], clock_ms))
 
     def feed_decoded(self, rows: Rows, marks: Sequence[JobMark], clock_ms: int) -> Rows:
         """For records that never were text, such as a benchmark's."""
         frame = Frame(FrameHeader(agent="", read_at_us=clock_ms * 1000, marks=list(marks)), b"")
         return self.finish(self._decode.process_decoded(rows, [(clock_ms, frame)], clock_ms))
 
-    def finish(self, decoded: Output) -> Rows:
-        matched = self._match.process(decoded.forward[0]).forward
-        return decoded.rows | (self._judge.process(matched[0]).rows if matched else {})
+    def finish(self, output: Output) -> Rows:
+        """Takes what the decode stage gave, here or in another process."""
+        matched = self._match.process(output.forward[0]).forward
+        return output.rows | (self._judge.process(matched[0]).rows if matched else {})
 
 
 def _now_ms() -> int:
@@ -64,43 +59,32 @@ def _now_ms() -> int:
 def load(paths: Sequence[Path], store: Store, options: PipelineOptions) -> list[str]:
     """Reads the files to their end, closes every window, and returns the jobs that it found."""
     with closing(Tailer(paths, options, follow=False)) as tailer:
-        jobs = drain(tailer, lambda: store, options)
-        for problem in tailer.problems:
-            log.warning("%s", problem)
-        return jobs
+        status = drain(decoded(tailer, options), lambda: store, options)
+    for problem in status.problems:
+        log.warning("%s", problem)
+    return status.jobs
 
 
 def drain(
-    tailer: Tailer,
+    polls: Polls,
     store: Callable[[], Store],
     options: StageOptions,
-    report: Callable[[], None] = lambda: None,
-) -> list[str]:
-    """Like `load`. The store is asked for only when there is something to put in it."""
+    report: Callable[[Status], None] = lambda status: None,
+) -> Status:
+    """Matches, judges and stores. The store is asked for only when there is something to put in it."""
     stages, buffer = Stages(options), RowBuffer()
-    jobs: dict[str, None] = {}
-
-    def finish(decoded: Output, last: bool) -> None:
-        buffer.add(stages.finish(decoded))
-        if buffer.size_bytes >= INSERT_BYTES or last:
-            buffer.flush(store())
-
-    # The second core matches, judges and stores while the first reads and decodes.
-    waiting: deque[Future[None]] = deque()
-    with ThreadPoolExecutor(1, "judge") as second:
-        try:
-            while not tailer.finished:
-                frames = tailer.poll()
-                jobs |= dict.fromkeys(mark.job for frame in frames for mark in frame.header.marks)
-                if tailer.finished and not tailer.found_nccl:
-                    raise BadInput(tailer.no_data_message())
-                waiting.append(second.submit(finish, stages.decode(frames, _now_ms()), tailer.finished))
-                while waiting and (tailer.finished or len(waiting) > _MOST_WAITING or waiting[0].done()):
-                    waiting.popleft().result()
-                report()
-        finally:
-            second.shutdown(cancel_futures=True)
-    return list(jobs)
+    storing: Future[None] | None = None
+    with ThreadPoolExecutor(1, "store") as writer, closing(polls):
+        for status, output in polls:
+            buffer.add(stages.finish(output))
+            if buffer.size_bytes >= INSERT_BYTES or status.finished:
+                if storing:
+                    storing.result()
+                storing, buffer = writer.submit(lambda full: full.flush(store()), buffer), RowBuffer()
+            report(status)
+        if storing:
+            storing.result()
+    return status
 
 
 def follow(

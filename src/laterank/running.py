@@ -11,6 +11,7 @@ import pyarrow as pa
 from laterank import pipeline
 from laterank.commands.run import RunOptions
 from laterank.producers.tailer import Tailer
+from laterank.reading import Status, decoded, in_second_process
 from laterank.service import Monitor, exit_soon_after, retrying, stop_event
 from laterank.sinks.alerts.notifier import delivering
 from laterank.sinks.store import Store, open_store
@@ -31,11 +32,12 @@ def read_files(options: RunOptions) -> None:
             held.enter_context(delivering(opened, options))
             return opened
 
-        with _progress_bar(tailer) as report:
-            jobs = pipeline.drain(tailer, store, options, report)
-        for problem in tailer.problems:
+        polls = in_second_process(decoded(tailer, options))
+        with _progress_bar() as report:
+            status = pipeline.drain(polls, store, options, report)
+        for problem in status.problems:
             print(f"laterank: {problem}", file=sys.stderr)
-        print(describe_jobs(store(), jobs, options), flush=True)
+        print(describe_jobs(store(), status.jobs, options), flush=True)
         if options.serve:
             stop = stop_event()
             _serve(store(), options, held)
@@ -85,14 +87,15 @@ class _Announcer:
 
 
 @contextmanager
-def _progress_bar(tailer: Tailer) -> Iterator[Callable[[], None]]:
+def _progress_bar() -> Iterator[Callable[[Status], None]]:
     if not sys.stderr.isatty():
-        yield lambda: None
+        yield lambda status: None
         return
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
     columns = "Reading", BarColumn(), DownloadColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task("", total=tailer.bytes_total)
-        yield lambda: progress.update(task, completed=tailer.bytes_read, total=tailer.bytes_total)
+    # Refreshing by itself would take a thread, which would rule out the second process.
+    with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
+        task = progress.add_task("", total=None)
+        yield lambda at: progress.update(task, completed=at.bytes_read, total=at.bytes_total, refresh=True)

@@ -1,0 +1,43 @@
+"""The second process. Each case has an interpreter of its own, since one that holds the engine never forks."""
+
+import subprocess
+import sys
+
+import pytest
+
+SCRIPT = """
+import os, signal, sys
+import pyarrow as pa
+from laterank.errors import BadInput, LaterankError
+from laterank.reading import Status, in_second_process
+from laterank.stream.stage import Batch, Output, Progress
+
+def polls():
+    for number in range(40):
+        if number == 30:
+            exec(sys.argv[1])
+        rows = {"collectives": pa.table({"pid": [os.getpid()] * 50_000})}
+        yield Status(bytes_read=number, finished=number == 39), Output(rows, {0: Batch(0, Progress(number))})
+
+try:
+    seen = list(in_second_process(polls()))
+    assert [output.forward[0].progress.clock_ms for _, output in seen] == list(range(40))
+    print(len({output.rows["collectives"]["pid"][0].as_py() for _, output in seen}), "processes")
+except LaterankError as error:
+    print(error.exit_code, error)
+"""
+
+
+@pytest.mark.parametrize(
+    ("mishap", "said"),
+    [
+        ("pass", "2 processes"),
+        ("raise BadInput('no such thing')", "2 no such thing"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "1 the process that read the files ended early"),
+        ("1 / 0", "1 the process that read the files ended early"),
+    ],
+)
+def test_polls_come_in_order_and_a_failure_is_never_taken_for_the_end(mishap, said):
+    done = subprocess.run([sys.executable, "-c", SCRIPT, mishap], capture_output=True, text=True, check=True)
+    assert done.stdout.startswith(said)
+    assert ("ZeroDivisionError" in done.stderr) == (mishap == "1 / 0")
