@@ -64,7 +64,7 @@ def mix(records: int, kind: str) -> dict[str, JobSpec]:
 
 
 def fleet(records: int) -> dict[str, JobSpec]:
-    """256 nodes of eight GPUs, each of which writes a third as often, so that two cores keep up in real time."""
+    """256 nodes of eight GPUs, which write a third as often, so that two cores keep up in real time."""
     slower = {"step_s": 1.2, "duration_s": 1.2 * records / 2048 / (RECORDS_PER_GPU_S / 3)}
     sizes = {"pretrain": 1024, "sharded": 512, "experts": 256, "tensor": 128, "finetune": 128}
     return {

@@ -21,7 +21,7 @@ class _NoPandas:
 def tune_process(command: str) -> None:
     if command in ("run", "stream", "sink"):
         _keep_freed_memory()
-    sys.meta_path.insert(0, _NoPandas)  # type: ignore[arg-type]
+    sys.meta_path.insert(0, _NoPandas)
     # No product here is large enough for OpenBLAS's threads, which spin while they wait.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Few objects form cycles, and many live long.
@@ -29,7 +29,7 @@ def tune_process(command: str) -> None:
 
 
 def _keep_freed_memory() -> None:
-    """Batches need the same buffers again and again, and fresh pages from the kernel cost a tenth of the CPU."""
+    """Batches need the same buffers again and again, and fresh pages cost a tenth of the CPU."""
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)

@@ -55,7 +55,7 @@ class Anchors(msgspec.Struct):
         return self._choose(layout, unfit, small, points)
 
     def shard_layers(self, layout: Layout) -> Array:
-        """For each GPU, whether its anchor's communicator gathers more often than it scatters, as FSDP's does."""
+        """For each GPU, whether its peers gather more often than they scatter, as in FSDP."""
         facts = layout.of_series
         ops = self.channels["ops"][facts["channel"]]
         gathers, scatters = (np.bincount(facts["comm"], ops * facts[op]) for op in ("gathers", "scatters"))

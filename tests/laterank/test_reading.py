@@ -1,4 +1,4 @@
-"""The second process. Each case has an interpreter of its own, since one that holds the engine never forks."""
+"""The second process. Each case has its own interpreter, as one that holds the engine never forks."""
 
 import subprocess
 import sys
