@@ -29,7 +29,9 @@ class Calm(msgspec.Struct):
     def proven(self, gpus: Array, excess: Array, step_us: Array) -> Array:
         """The excess that is new and has made the steps longer, and so cannot have been hidden."""
         excess = np.nan_to_num(excess)
-        proven: Array = np.minimum(excess - 1.5 * self.usual_excess, self.lengthened(gpus, step_us))
+        # All of it counts once it is well clear of the usual.
+        new = np.minimum(2 * (excess - 1.5 * self.usual_excess), excess)
+        proven: Array = np.minimum(new, self.lengthened(gpus, step_us))
         self.last_excess, self.last_proven = float(excess.max()), float(proven.max())
         return proven
 
