@@ -8,7 +8,7 @@ import numpy as np
 
 from laterank.incidents import Suspect
 from laterank.stream.bandwidth import bus_factor
-from laterank.stream.columns import Array, Columns, take
+from laterank.stream.columns import Array, Columns
 from laterank.stream.inside import MOST_NEIGHBOURS
 from laterank.stream.judge.stages import Lane, pipeline_stages
 from laterank.stream.notes import P2P_OPS, SYNCHRONOUS_OPS, Series
@@ -114,12 +114,22 @@ class Layout(msgspec.Struct, dict=True):
         return np.array([stages.get(gpu, -1) for gpu in range(len(self.gpus))])
 
     @cached_property
-    def step_enders(self) -> Array:
-        """The channels of collectives that join stages or hosts, as those at a pipeline step's end do."""
-        facts = take(self.of_series, self.of_series["synchronous"])
-        stage, any_stage = self.stage[facts["gpu"]], np.zeros(len(self.series), np.int64)
-        any_stage[facts["channel"]] = stage
-        return np.unique(facts["channel"][(stage != any_stage[facts["channel"]]) | (facts["nnodes"] > 1)])
+    def waits_unmatched(self) -> Array:
+        """Whether a GPU's peers may do all their waiting for it in Send and Recv, as in an all-to-all."""
+        facts = self.of_series
+        unmatched: Array = (np.bincount(facts["gpu"], facts["p2p"]) > 0) & (
+            (self.stage < 0) | (len(self.gpus) == 2)
+        )
+        return unmatched
+
+    @cached_property
+    def across_stages(self) -> Array:
+        """By series, whether its collective joins pipeline stages."""
+        facts, any_stage = self.of_series, np.zeros(len(self.series), np.int64)
+        any_stage[facts["channel"]] = stage = self.stage[facts["gpu"]]
+        mixed = np.bincount(facts["channel"], stage != any_stage[facts["channel"]]) > 0
+        across: Array = mixed[facts["channel"]] & facts["synchronous"]
+        return across
 
     @cached_property
     def unseen_ranks(self) -> int:

@@ -60,7 +60,9 @@ class Overlap(msgspec.Struct):
         lost = np.minimum(
             np.where((facts["gathers"] | facts["scatters"])[anchors] & dense, by_slope, by_peak), 1
         )
-        climbing = np.bincount(facts["comm"], self.climbing()[facts["channel"]])[facts["comm"][anchors]] > 0
+        climbing = (
+            np.bincount(facts["comm"], self.climbing(in_steps)[facts["channel"]])[facts["comm"][anchors]] > 0
+        )
         hidden: Array = (1 - lost) * (prefetching | (climbing & (in_steps | dense)))
         return hidden
 
@@ -75,11 +77,14 @@ class Overlap(msgspec.Struct):
             carry_between(before_us, behind_us, turn) | dict.fromkeys(("rise_us", "dwell_us"), 0 * turn)
         ).items()
 
-    def climbing(self) -> Array:
-        """By channel. The margin is for chance, and for ranks that all turn alike in a few collectives."""
+    def climbing(self, paused: bool) -> Array:
+        """By channel. The margin is for chance, and for ranks that all turn alike in a few collectives.
+
+        Less will do if the collectives have `paused`, as they do between the steps of such a job.
+        """
         turns, straight, sequence = (self.channels[name] for name in _CHANNEL_SUMS)
         margin = np.maximum(0.8 * np.sqrt(turns), 0.25 * turns / np.sqrt(sequence + 1))
-        climbing: Array = straight > _CLIMBING_SHARE * turns + margin
+        climbing: Array = straight > _CLIMBING_SHARE * turns + margin * (0.6 if paused else 1)
         return climbing
 
 

@@ -104,9 +104,9 @@ class Pace(msgspec.Struct):
             ops = self.anchors.channels["ops"]
             sends = ops[facts["channel"][facts["p2p"] & (facts["gpu"] == gpu)]].max(initial=0)
             per_microbatch = layout.stage[gpu] >= 0 and ops[channel] >= 0.9 * sends
-            within_steps = bool(per_microbatch or self.overlap.climbing()[channel])
+            within_steps = bool(per_microbatch or self.overlap.climbing(paused=True)[channel])
             began = self.rhythm.observe(channel, take(rows, ours), now_us, within_steps)
-        if not known_us and self.rhythm.step_us > options.page_after_s * 1e6:
+        if not known_us and self.rhythm.step_us > options.page_after_s * 1e6 / 2:
             self._forget(np.arange(len(self.points)))
             for past in (self.growth, self.calm):
                 past.restart(np.ones(len(self.points), bool))
@@ -184,9 +184,11 @@ class Pace(msgspec.Struct):
         proven = self.calm.proven(gpus, own_excess, wall_us / amounts[laps.SEQ])
         excess = np.where(proven > 0, np.maximum(excess, proven), excess)
         weak = self._lacks_peers(layout)[gpus]
-        if weak.any():
+        # Without a collective to match, only the gaps in the sequence show losses.
+        if weak.any() and not (self.loses_many() if self.recorded else self.coverage().mean() < 0.9):
             slowdown = self.growth.slowdown(gpus, own, wall_us / amounts[laps.SEQ])
-            excess = np.where(weak, np.fmax(excess, slowdown), excess)
+            # Peers that are as slow do not wait, so this stands in for their waiting too.
+            excess, behind = (np.where(weak, np.fmax(each, slowdown), each) for each in (excess, behind))
         point = [
             np.clip(np.nan_to_num(excess), -1, 1),
             np.clip(own, 0, 1),
@@ -238,10 +240,10 @@ class Pace(msgspec.Struct):
     def saving(self, layout: Layout, points: int, page_score: float) -> Array:
         """What the job would have saved over the last points, for each GPU, had it kept pace."""
         excess = np.maximum(self.mean(EXCESS, points), 0)
-        if layout.of_series["synchronous"].all():
-            # Then all waiting was matched, which guessing at lost records cannot distort. It misses some.
-            waited_for = np.maximum(self.mean(BEHIND, points), 0) * 2
-            excess = np.where(self._lacks_peers(layout), excess, np.minimum(excess, waited_for))
+        # Whoever costs time is waited for in the end, and guesses at lost records cannot distort what was
+        # matched. It misses some waiting, though.
+        waited_for = np.maximum(self.mean(BEHIND, points), 0) * (1.25 if self.loses_many() else 2)
+        excess = np.where(layout.waits_unmatched, excess, np.minimum(excess, waited_for))
         if excess.max() > _NEGLIGIBLE:
             excess -= np.minimum(excess, self._inherited(layout, excess, self.mean(HELD_UP, points)))
         if layout.stage.max() >= 1:

@@ -50,7 +50,7 @@ class Paths(msgspec.Struct):
             fastest["series"],
         )
         # If the rank that came last is missing, the shortest time still holds the wait for it.
-        trusted = not someone_late and not layout.unseen_ranks
+        trusted = ~layout.across_stages[fastest["series"]] & (not someone_late and not layout.unseen_ranks)
         usable = facts["synchronous"] & ((fastest["ends"] >= facts["nranks"]) | trusted)
         # Of an all-to-all's many lanes, two that lead far from each rank stand for the rest.
         distance = (fastest["receiver"] - fastest["sender"] - facts["nranks"] // 2) % facts["nranks"]
@@ -84,8 +84,12 @@ class Paths(msgspec.Struct):
         return np.flatnonzero(now_us - self.state["seen_us"] <= patience_us)
 
     def expected(self, paths: Array, observations: int) -> tuple[Array, Array]:
-        """Each path's speed in the job's past and its siblings' speed now, 0 where there is none."""
-        state, best = self.state, self.best(observations)[paths]
+        """Each path's speed in the job's past and its siblings' speed, 0 where there is none."""
+        # From a while ago, as a sibling may be the first to come out of a slow start.
+        state, best = (
+            self.state,
+            self.speeds[paths, -2 * observations : -observations // 2].max(axis=1, initial=0),
+        )
         past = state["past"][paths] * (state["past_count"][paths] >= _LEAST_PAST)
         _, shape, size = np.unique(state["shape"][paths], return_inverse=True, return_counts=True)
         return past, group_quantile(shape, best, 0.5) * (size[shape] > 1)

@@ -22,6 +22,9 @@ _CHANCE = 1e-5
 _BLOCK_POINTS = (2, 3, 4)
 # How long a job's first step is given the benefit of the doubt.
 _LONGEST_STEP_US = 180e6
+_QUICK_US = 200_000
+# A score under this many times the threshold must last this many times as long.
+_CLEAR_SCORES, _FAINT_SPANS = 1.4, 3
 
 
 def lasting(pace: Pace, layout: Layout, gpus: Array, page_score: float) -> dict[int, float]:
@@ -64,7 +67,10 @@ class _Span:
         score = savings[gpus]
         # Without its largest block, so that one long pause cannot carry the rest.
         steady = recent[:, :-1].mean(axis=1) * score / np.maximum(excess, 1e-9)
-        keep = (score >= page_score) & (steady >= 0.8 * page_score)
+        least = page_score * (
+            1 if self._points >= min(_FAINT_SPANS * pace.span_points, HISTORY // 2) else _CLEAR_SCORES
+        )
+        keep = (score >= least) & (steady >= 0.8 * page_score)
         if pace.loses_many():
             # A victim whose waiting went unrecorded looks as late as the GPU that it waited for.
             keep &= score >= pace.anchors.worst_partner(self._layout, savings)[gpus]
@@ -156,14 +162,8 @@ class _Span:
         )
         if pace.rhythm.step_us:
             return False
-        own_enders = np.intersect1d(
-            layout.step_enders, layout.of_series["channel"][layout.of_series["gpu"] == gpu]
-        )
-        steps = pace.anchors.channels["ops"][own_enders if len(own_enders) else layout.step_enders].max(
-            initial=0
-        )
-        if from_start and layout.stage[gpu] >= 0 and steps < 2:
-            return True  # A pipeline has yet to show how long its steps are.
+        if from_start and layout.stage[gpu] >= 0 and not _has_shown_its_step(pace, layout, gpu):
+            return True
         span = pace.history[:, gpu, -self._points :]
         late_us = span[BEHIND_PEERS] * span[WALL_US] / span[STEPS]
         climbs = late_us[1:] > 1.05 * np.maximum(late_us[:-1], 0)
@@ -171,6 +171,17 @@ class _Span:
         over = span[EXCESS, 1:] < _LATE_PART * self._page_score
         few_buckets = span[STEPS].mean() <= 8 and span[WALL_US].sum() < _LONGEST_STEP_US
         return bool(few_buckets and (climbs | saturated | over).all() and self._points < HISTORY // 2)
+
+
+def _has_shown_its_step(pace: Pace, layout: Layout, gpu: int) -> bool:
+    """Whether a pipeline has twice run a collective that joins stages or hosts, as those that end a step do."""
+    facts = layout.of_series
+    ops, own = pace.anchors.channels["ops"][facts["channel"]], facts["gpu"] == gpu
+    enders = layout.across_stages | (facts["synchronous"] & (facts["nnodes"] > 1))
+    if pace.step_us > _QUICK_US:
+        # These may be each microbatch's, and few of them would fill the span.
+        enders &= ops < 0.9 * ops[own & facts["p2p"]].max(initial=0)
+    return bool(ops[enders & own if (enders & own).any() else enders].max(initial=0) >= 2)
 
 
 def run_length_us(pace: Pace, gpu: int, page_score: float) -> int:
