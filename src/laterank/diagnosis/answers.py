@@ -4,6 +4,7 @@ from laterank.baselines.plan import plan_pairs
 from laterank.diagnosis.bandwidth import Rating
 from laterank.diagnosis.case import Case
 from laterank.diagnosis.cause import Cause
+from laterank.diagnosis.comparison import split
 from laterank.diagnosis.health import Difference, summarise
 from laterank.diagnosis.model import Answer
 from laterank.incidents import Evidence, Suspect
@@ -16,7 +17,6 @@ _NO_RECORDS = "It has no Inspector records of this time, and only they hold dura
 _UNEVEN = {
     "heavy_stage": "One pipeline stage, in all its replicas. Give it fewer layers.",
     "rotating": "Someone else in each step, as with uneven batches or garbage collection.",
-    "checkpoints": "The same ranks now and then, as when they write checkpoints.",
 }
 
 
@@ -49,12 +49,7 @@ def answers(case: Case) -> list[Answer]:
     if finding == "none":
         return [kind, Answer(question=_WHO, answer="Nobody keeps the others waiting for long.")]
     if finding == "uneven_workload":
-        who = _UNEVEN.get(evidence.kind or "", "No one GPU: the delay follows the work.")
-        return [
-            kind,
-            Answer(question=_WHO, answer=who),
-            Answer(question=_FAULT, answer="The split of the work."),
-        ]
+        return [kind, *_uneven(case, evidence)]
     if finding == "all_gpus_slower":
         return [
             kind,
@@ -62,6 +57,16 @@ def answers(case: Case) -> list[Answer]:
             _fault(case),
         ]
     return [kind, _late_gpu(case, evidence), _fault(case)]
+
+
+def _uneven(case: Case, evidence: Evidence) -> list[Answer]:
+    who = _UNEVEN.get(evidence.kind or "", "No one GPU: the delay follows the work.")
+    fault = "The split of the work."
+    if evidence.kind == "checkpoints":
+        pausing = listed(map(name_of, case.cause.suspects), most=3) or "the same ranks"
+        who = f"Now and then the others wait for {pausing}, as for a checkpoint."
+        fault = "Nothing points to hardware. Write checkpoints in the background, or from all ranks."
+    return [Answer(question=_WHO, answer=who), Answer(question=_FAULT, answer=fault)]
 
 
 def _unknown(case: Case) -> list[Answer]:
@@ -87,11 +92,11 @@ def _split(case: Case) -> str:
     pace = case.facts.pace
     if not pace:
         return "How its time divides is not known."
-    step = f"A step takes {duration(pace.step_us / 1e6)}" if pace.step_us else "Its time divides into"
-    return (
-        f"{step}: {pace.own_share:.0%} own time, {pace.transfer_share:.0%} transfers, "
-        f"{pace.wait_share:.0%} waiting."
-    )
+    # A comparison with the job's own start covers other minutes, and its table is on the same screen.
+    time = (case.comparison and case.comparison.now) or split(pace, pace.step_us or 1)
+    cycle = f"A cycle takes {duration(time.step_us / 1e6)}" if pace.step_us else "Its time divides into"
+    own, transfers, waiting = (part / time.step_us for part in (time.own_us, time.transfer_us, time.wait_us))
+    return f"{cycle}: {own:.0%} own time, {transfers:.0%} transfers, {waiting:.0%} waiting."
 
 
 def _range(rating: Rating) -> str:
@@ -145,14 +150,13 @@ def _network_extent(case: Case, evidence: Evidence) -> Answer:
         tally = f"Slow communicators {place}: {sum(comm.slow for comm in alike)} of {len(alike)}."
     else:
         slow = counted(len({slow.comm for slow in evidence.slow_transfers}), "communicator")
-        fine = "" if evidence.healthy_comms is None else f", and normal in {evidence.healthy_comms}"
+        fine = "" if evidence.healthy_comms is None else f", and normal in {evidence.healthy_comms or 'none'}"
         tally = f"Transfers are slow in at least {slow}{fine}."
     if cause.finding == "slow_link":
         return Answer(question=_WHO, answer=f"Someone. {tally}")
-    details = []
-    if cause.slow_groups and set.intersection(*cause.slow_groups):
-        details = ["They have hosts in common, so one bad host would look the same."]
-    return Answer(question=_WHO, answer=f"Everyone. {tally}", details=details)
+    if cause.hosts_like_fabric:
+        return Answer(question=_WHO, answer=f"One bad host and a slow fabric cannot be told apart. {tally}")
+    return Answer(question=_WHO, answer=f"Everyone. {tally}")
 
 
 def _which_link(case: Case) -> Answer:
@@ -162,7 +166,9 @@ def _which_link(case: Case) -> Answer:
     tested = [pair for pair in case.pair_tests.runs if nodes.intersection(pair.hosts) and pair.expected_gbs]
     if slow := sorted({" + ".join(pair.hosts) for pair in tested if pair.outcome == "slow"}):
         details.append(f"Slow in the imported pairwise tests: {listed(slow, most=3)}.")
-    if cause.finding == "slow_fabric":
+    if shared := sorted({case.facts.node_of.get(host, host) for host in cause.hosts_like_fabric}):
+        answer = f"That of {listed(shared, 'or', most=4)}, or the fabric. The pairwise tests below decide."
+    elif cause.finding == "slow_fabric":
         answer = (
             "No one link stands out. Look for a change of switch settings, firmware, placement or traffic."
         )

@@ -55,6 +55,13 @@ class Cause:
     def within_hosts(self) -> bool:
         return {len(group) for group in self.slow_groups} == {1}
 
+    @property
+    def hosts_like_fabric(self) -> list[str]:
+        """Those in every slow communicator. Any one of them, were it bad, would pass for a slow fabric."""
+        if self.finding != "slow_fabric" or not self.slow_groups:
+            return []
+        return sorted(set.intersection(*self.slow_groups))
+
 
 def without_evidence(verdict: Verdict) -> Cause:
     return Cause(verdict, _FINDINGS[verdict], _SUMMARIES[verdict])
@@ -142,7 +149,7 @@ def with_slower_gpus(cause: Cause, comparison: Comparison | None, *, own_past: b
     now_s, earlier_s = comparison.now.own_us / 1e6, comparison.earlier.own_us / 1e6
     summary = (
         f"Every GPU computes more slowly than {'at the start' if own_past else f'in {comparison.job}'}: "
-        f"{duration(now_s)} for each {comparison.unit}, up from {duration(earlier_s)}."
+        f"{duration(now_s)} of own time for each {comparison.unit}, up from {duration(earlier_s)}."
     )
     basis: Basis = cause.basis if own_past else "the earlier job"
     return Cause(cause.verdict, "all_gpus_slower", summary, basis)

@@ -35,7 +35,7 @@ class NextStep(BaseModel):
 
 
 class StepTime(BaseModel):
-    """Where the time of one step goes, as means over the GPUs."""
+    """Where the time of one cycle goes, as means over the GPUs."""
 
     step_us: float
     own_us: float
@@ -46,8 +46,8 @@ class StepTime(BaseModel):
 class Comparison(BaseModel):
     job: str
     attempt: str
-    # What the two times are for: a step, or an equal volume where the steps are unknown or unequal.
-    unit: str = "step"
+    # What the two times are for: a cycle, or an equal volume where the cycles are unknown or unequal.
+    unit: str = "cycle"
     now: StepTime | None = None
     earlier: StepTime | None = None
     # False where the two move different messages, so that their times say nothing of the hardware.

@@ -11,6 +11,8 @@ from laterank.diagnosis.model import NextStep
 from laterank.wording import shell
 
 _MOST_TEST_LINES = 3
+# Stands for a host outside the job, which only the reader can name.
+_SPARE = "SPARE"
 
 
 def _step(purpose: str, *commands: str) -> NextStep:
@@ -21,6 +23,14 @@ def _ssh(node: str, *words: str) -> str:
     # The far shell reads the command a second time, and a name from a log must not pass for an option.
     remote = words if shell(*words) == " ".join(words) else [shell(*words)]
     return shell("ssh", *(["--"] if node.startswith("-") else []), node, *remote)
+
+
+def _host_or_fabric_pairs(suspects: list[str], others: list[str]) -> list[tuple[str, str]]:
+    """No host is in all of them, so only the fabric can slow them all."""
+    pairs = plan_pairs(suspects, others)
+    in_all = set(suspects + others).intersection(*pairs)
+    rest = [node for node in suspects + others if node not in in_all]
+    return pairs + list(pairwise(rest[:2])) if in_all else pairs
 
 
 class Advisor:
@@ -142,7 +152,20 @@ class Advisor:
             tests = [launch.line([node], f"{FOLDER}/{index}.log") for index, node in enumerate(nodes)]
             yield _step("Once the hosts are idle, test each alone", f"mkdir -p {FOLDER}", *tests, check)
             return
-        if self._case.cause.finding == "slow_fabric":
+        suspects = self._suspects
+        if shared := self._case.cause.hosts_like_fabric:
+            suspects = sorted({self._case.facts.node_of.get(host, host) for host in shared})
+            healthy = [node for node in self._nodes if node not in suspects]
+            # Two hosts make one pair, which is slow whichever is at fault.
+            spare = [_SPARE] if len(suspects + healthy) < 3 else []
+            pairs = _host_or_fabric_pairs(suspects, healthy + spare)
+            borrow = f" (with any other host as {_SPARE})" if spare else ""
+            purpose = f"Once the hosts are idle, test pairs{borrow}. If all are slow, it is the fabric"
+            if len(pairs) > _MOST_TEST_LINES:
+                first = launch.pair_lines([pairs[0], pairs[-1]])
+                quick = "Once the hosts are idle, test two pairs. If both are slow, it is the fabric"
+                yield _step(quick, *first, check)
+        elif self._case.cause.finding == "slow_fabric":
             # Disjoint pairs: a bad host can slow only one of them.
             pairs = list(zip(self._nodes[:2], self._nodes[:1:-1], strict=False)) or plan_pairs(
                 self._nodes, []
@@ -156,7 +179,7 @@ class Advisor:
         if len(pairs) > _MOST_TEST_LINES:
             flags = [f"--ranks-per-host={launch.ranks_per_host}", f"--launcher={launch.launcher}"]
             flags += [f"--op={launch.op}", *(f"--healthy={node}" for node in healthy[:1])]
-            plan = shell("laterank", "baseline", "plan", ",".join(self._suspects), *flags)
+            plan = shell("laterank", "baseline", "plan", ",".join(suspects), *flags)
             yield _step(f"Print the {len(pairs)} pairwise tests that separate the suspects", plan)
             yield _step("Read their results", check)
         elif pairs:

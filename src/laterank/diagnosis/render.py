@@ -74,7 +74,9 @@ def _comparison_lines(diagnosis: Diagnosis, comparison: Comparison) -> list[str]
         )
     speed = f"it runs at {earlier.step_us / now.step_us:.0%} of that speed"
     verdict = (
-        speed if comparison.same_workload else "the two move different messages, so their steps differ anyway"
+        speed
+        if comparison.same_workload
+        else "the two move different messages, so their cycles differ anyway"
     )
     table = [
         ["", comparison.unit, "own time", "transfers", "waiting"],
@@ -93,8 +95,10 @@ def list_lines(jobs: Sequence[JobSummary], limit: int) -> list[str]:
     rows = [["JOB", "VERDICT", "GPU-HOURS LOST", "GPUS", "COVERAGE", "STARTED (UTC)", "SUSPECT"]]
     for job in jobs[:limit]:
         name = job.job + (f" ({len(job.attempts)} attempts)" if len(job.attempts) > 1 else "")
-        suspect = name_of(job.suspects[0].model_copy(update={"gpu": None})) if job.suspects else ""
-        suspect += f" and {len(job.suspects) - 1} more" if len(job.suspects) > 1 else ""
+        # An uneven workload may name the GPU that has more to do, which is no fault of that GPU.
+        suspects = [] if job.verdict == "imbalance" else job.suspects
+        suspect = name_of(suspects[0].model_copy(update={"gpu": None})) if suspects else ""
+        suspect += f" and {len(suspects) - 1} more" if len(suspects) > 1 else ""
         coverage = "" if job.coverage is None else f"{job.coverage:.0%}"
         started = moment(job.started_at) if job.started_at else ""
         rows.append(

@@ -94,7 +94,7 @@ def test_a_slow_rail_lists_its_hosts_until_pairwise_tests_name_one(store, diagno
 def test_one_half_speed_port_is_told_from_a_slow_fabric(store, diagnose):
     put_job(store, "j", rails((22,)))
     put_baseline(store, HOSTS, 45)
-    assert "one bad host would look the same" in diagnose("j")
+    assert "One bad host and a slow fabric cannot be told apart" in diagnose("j")
     ports = {(host, "mlx5_0:1"): {"rate_gbps": 200 if host == "n4" else 400} for host in HOSTS}
     put_health(store, ports | {(host, "mlx5_9:1"): {"rate_gbps": 100} for host in HOSTS}, -200)
     found = diagnose("j", "--json")
@@ -103,6 +103,24 @@ def test_one_half_speed_port_is_told_from_a_slow_fabric(store, diagnose):
         "n4 mlx5_0:1: link rate 200 Gb/s, where its peers have 400 Gb/s."
     ]
     assert "ssh n4 ibstat mlx5_0 1" in commands_of(found)
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 5, 9])
+def test_one_slow_communicator_gets_tests_that_tell_a_host_from_the_fabric(store, diagnose, count):
+    hosts = [f"n{number}" for number in range(count)]
+    put_job(store, "j", rails((22,), hosts))
+    put_baseline(store, hosts, 45)
+    found = diagnose("j", "--json")
+    assert "cannot be told apart" in found["answers"][1]["answer"]
+    assert "switch settings" not in found["answers"][2]["answer"]
+    commands = commands_of(found)
+    pairs = [set(line.split()[1].split("=")[1].split(",")) for line in commands if line.startswith("srun")]
+    assert not set.intersection(*pairs)
+    assert any("SPARE" in pair for pair in pairs) == (count == 2)
+    if not any(f"baseline plan {','.join(hosts)} " in line for line in commands):
+        patterns = {tuple(host in pair for pair in pairs) for host in hosts}
+        assert len(patterns) == count
+        assert all(map(any, patterns))
 
 
 def test_a_slow_fabric_shows_the_counters_that_climb_everywhere(store, diagnose):

@@ -1,5 +1,6 @@
 """A simulated job on 256 GPUs is slower than last month's, with no errors. Each ending reaches its leaf."""
 
+import json
 from datetime import UTC, datetime
 
 import pytest
@@ -9,7 +10,8 @@ from laterank.producers.simulator.batches import batches, ground_truth
 from laterank.producers.simulator.spec import JobSpec
 from laterank.sinks.buffer import RowBuffer
 from laterank.stream.settings import StageOptions
-from tests.support.diagnosis import put_baseline, put_health
+from laterank.wording import duration
+from tests.support.diagnosis import late, put_baseline, put_health, put_job
 
 LAYOUT = {"gpus": 256, "tensor": 8, "layers": 2, "step_s": 1.0, "duration_s": 40, "transfer_share": 0.4}
 HOSTS = [f"sim-{number:02}" for number in range(1, 33)]
@@ -97,7 +99,10 @@ def test_all_gpus_slower(today):
 
 def test_all_gpus_slower_than_at_the_start(today, diagnose):
     today(fault="all_slow", factor=2.0, onset_s=25, duration_s=70)
-    assert diagnose("today", "--json")["finding"] == "all_gpus_slower"
+    found = diagnose("today", "--json")
+    assert found["finding"] == "all_gpus_slower"
+    cycle = duration(found["comparison"]["now"]["step_us"] / 1e6)
+    assert f"A cycle takes {cycle}:" in found["answers"][0]["answer"]
     assert diagnose("last-month", "--json")["finding"] == "none"
 
 
@@ -105,3 +110,19 @@ def test_uneven_workload(today):
     found, _ = today(disturbances=["rotating_laggard"], unevenness=0.6)
     assert (found["verdict"], found["finding"], found["log_in_to"]) == ("imbalance", "uneven_workload", None)
     assert (speed(found), grown(found)) == (pytest.approx(0.6, abs=0.06), "wait_us")
+
+
+def test_the_gpu_that_writes_checkpoints_is_named_and_not_blamed(store, diagnose):
+    summary = "The job pauses for up to 8 s for n2 pid 100, as for a checkpoint."
+    evidence = json.dumps({"kind": "checkpoints"})
+    put_job(
+        store, "j", incident=late("n2", verdict="imbalance", pages=False, summary=summary, evidence=evidence)
+    )
+    text = diagnose("j")
+    assert text.startswith(f"j: imbalance. {summary}")
+    assert "the others wait for n2 pid 100" in text
+    assert "Nothing points to hardware" in text
+    assert "ssh" not in text
+    assert "Log in" not in text
+    assert "n2" not in diagnose()
+    assert diagnose("--host", "n2", "--json")["jobs"][0]["role"] == "clear"
