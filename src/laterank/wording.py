@@ -54,6 +54,11 @@ def size(size_bytes: float) -> str:
     return f"{size_bytes:.0f} B"
 
 
+def gpu_name(host: str, bus_id: str | None, pid: int) -> str:
+    """As the dashboard spells it. Only debug logs give the bus id."""
+    return f"{host} GPU {bus_id}" if bus_id else f"{host} pid {pid}"
+
+
 def moment(time: datetime) -> str:
     return f"{time:%Y-%m-%d %H:%M:%S}"
 

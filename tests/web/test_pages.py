@@ -12,6 +12,8 @@ from laterank.baselines.catalog import save_runs
 from laterank.baselines.runs import Result, Run
 from laterank.producers.simulator.files import write_job
 from laterank.producers.simulator.spec import JobSpec
+from laterank.report.drawing import op_colour, size_text
+from laterank.report.stragglers import FLOOR_SCORE, HEAT_COLOURS, TOP_SCORE
 from laterank.web.options import ServeOptions
 from laterank.web.server import serving
 from tests.support.store import SOME_TIME, put
@@ -54,13 +56,43 @@ def test_two_clicks_lead_from_the_fleet_to_the_culprit(store, url, page):
     page.goto(url)
 
     card(page, "Jobs by time lost").get_by_role("link").first.click()
-    expect(page.locator("h1")).to_have_text("n3 GPU 1b:00.0 kept the job waiting")
-    expect(card(page, "Blame chain")).to_contain_text("keeps 3 peers waiting in AllReduce")
+    expect(page.locator("h1")).to_have_text("n3 GPU 0000:1b:00.0 kept the job waiting")
+    expect(card(page, "Who is late")).to_contain_text("No score")
+    expect(card(page, "Blame chain")).to_contain_text("kept 3 peers waiting in AllReduce")
     expect(card(page, "What to do next")).to_contain_text("n3")
     page.locator("h1 a").click()
 
     expect(page.locator("h1")).to_have_text("n3")
     expect(page.locator(".hero")).to_contain_text("0000:1b:00.0")
+
+
+def test_a_past_fault_is_told_once_and_in_the_past(store, url, page):
+    add_job(store, "llm", ["n2", "n3"], slow=3)
+    summary = "n3 pid 101 keeps the job waiting for 20% of the time. Its CPU is late."
+    store.execute(
+        f"ALTER TABLE stored_incidents UPDATE summary = '{summary}' WHERE 1 SETTINGS mutations_sync = 1"
+    )
+    page.goto(f"{url}/job?job=llm")
+    expect(page.locator(".lead")).to_have_text("Its CPU is late.")
+    page.goto(f"{url}/host?host=n3")
+    expect(page.locator(".lead")).to_contain_text("ago: n3 pid 101 kept the job waiting")
+    expect(page.locator("main")).not_to_contain_text("keeps")
+
+
+def test_the_pages_share_sizes_and_colours_with_the_report(store, url, page):
+    page.goto(url)
+    ops = ["AllReduce", "AllGather", "ReduceScatter", "Send", "Recv"]
+    found = page.evaluate(
+        """async (ops) => {
+            const [charts, format] = [await import("./static/charts.js"), await import("./static/format.js")];
+            const heat = charts.colour("heat").split(" ");
+            const scale = charts.scoreScale().textContent;
+            return [format.bytes(896 * 2 ** 20), ops.map(charts.opColour), heat, scale];
+        }""",
+        ops,
+    )
+    scale = f"≤ {FLOOR_SCORE:.0%}≥ {TOP_SCORE:.0%}No score"
+    assert found == [size_text(896 * 2**20), list(map(op_colour, ops)), list(HEAT_COLOURS), scale]
 
 
 def test_the_verdict_follows_the_baselines_where_they_find_more(store, url, page):

@@ -99,7 +99,9 @@ def render(contents: Contents, read_plot: Callable[[str], bytes]) -> str:
     body = _tag(
         "body",
         _verdict(diagnosis),
-        _section("Suspects", *_suspects(diagnosis)),
+        _section(
+            "Who has more to do" if diagnosis.verdict == "imbalance" else "Suspects", *_suspects(diagnosis)
+        ),
         _section("Stragglers", *images(contents.straggler_plots)),
         _section("Evidence", *_evidence(diagnosis)),
         _section("What to do next", *_next_steps(diagnosis, stored=contents.stored)),

@@ -10,13 +10,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.image import AxesImage
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
 from laterank.report import drawing
 from laterank.report.output import Folder
 from laterank.report.ranks import natural_key
 from laterank.sinks.store import Store
+from laterank.wording import gpu_name
 
 MAX_ATTEMPTS = 12
 _TITLE = "Who keeps the others waiting"
@@ -24,11 +25,10 @@ _MAX_COLUMNS = 160
 _MAX_NAMED_ROWS = 32
 _MAX_POOLED_ROWS = 128
 _WORST_ROWS = 8
-# The scale never ends below this, so that a healthy job's noise stays pale.
-_LEAST_TOP_SCORE = 0.2
-_HEAT = LinearSegmentedColormap.from_list(
-    "heat", ["#fefaf3", "#fde3b0", "#f9b25c", "#ea6f2d", "#c42d24", "#851525"]
-).with_extremes(bad="#e4e7ec")
+# The dashboard's scale, so that a colour means one score in every job and in both places.
+FLOOR_SCORE, TOP_SCORE = 0.02, 0.3
+HEAT_COLOURS = ("#e8edf4", "#f9d58b", "#f5a353", "#e8703a", "#d3452a", "#ac2420", "#7a1220")
+_HEAT = LinearSegmentedColormap.from_list("heat", HEAT_COLOURS).with_extremes(bad="white")
 
 _SCORED = "job = {job:String} AND score IS NOT NULL"
 _OF_ATTEMPT = "job = {job:String} AND attempt = {attempt:String}"
@@ -95,14 +95,13 @@ def read_scores(store: Store, job: str, attempt: str) -> ScoreMap:
 
 
 def _name(gpu: dict[str, Any], *, shared: bool) -> str:
-    name = f"{gpu['host']}:{gpu['pid']}"
-    return f"{name}/{gpu['bus'] or 'slot' + str(gpu['slot'])}" if shared else name
+    name = gpu_name(gpu["host"], gpu["bus"], gpu["pid"])
+    return f"{name} slot {gpu['slot']}" if shared and not gpu["bus"] else name
 
 
 def _draw(folder: Folder, name: str, subtitle: str, heat: ScoreMap) -> None:
     count = len(heat.names)
     large = count > _MAX_NAMED_ROWS
-    top_score = max(float(np.nanmax(heat.scores)), _LEAST_TOP_SCORE)
     divisor, unit = (1, "Seconds") if heat.span_s <= 600 else (60, "Minutes")
     divisor, unit = (3600, "Hours") if heat.span_s > 6 * 3600 else (divisor, unit)
 
@@ -110,7 +109,13 @@ def _draw(folder: Folder, name: str, subtitle: str, heat: ScoreMap) -> None:
         drawing.bare(axes)
         extent = (0, heat.span_s / divisor, rows - 0.5, -0.5)
         return axes.imshow(
-            scores, _HEAT, vmin=0, vmax=top_score, aspect="auto", extent=extent, interpolation="nearest"
+            scores,
+            _HEAT,
+            vmin=FLOOR_SCORE,
+            vmax=TOP_SCORE,
+            aspect="auto",
+            extent=extent,
+            interpolation="nearest",
         )
 
     def show_named(axes: Axes, rows: list[int]) -> AxesImage:
@@ -135,11 +140,12 @@ def _draw(folder: Folder, name: str, subtitle: str, heat: ScoreMap) -> None:
         else:
             axes = figure.subplots()
             image = show_named(axes, list(range(count)))
-        axes.set_xlabel(f"{unit} since {heat.start:%Y-%m-%d %H:%M:%S} UTC. Grey: no score")
-        bar = figure.colorbar(
-            image, ax=figure.axes, format=PercentFormatter(1, 0), pad=0.02, aspect=4 * height_in
-        )
-        bar.locator = MaxNLocator(5, steps=[1, 2, 5, 10])
+        axes.set_xlabel(f"{unit} since {heat.start:%Y-%m-%d %H:%M:%S} UTC")
+        blank = Patch(facecolor="white", edgecolor=drawing.MUTED, label="No score")
+        figure.legend(handles=[blank], loc="upper right", handlelength=1.2)
+        bar = figure.colorbar(image, ax=figure.axes, pad=0.02, aspect=4 * height_in)
+        ticks = {FLOOR_SCORE: f"≤ {FLOOR_SCORE:.0%}", 0.1: "10%", 0.2: "20%", TOP_SCORE: f"≥ {TOP_SCORE:.0%}"}
+        bar.set_ticks(list(ticks), labels=list(ticks.values()))
         bar.set_label("Wall time lost to this GPU")
         bar.ax.spines[:].set_visible(False)
 

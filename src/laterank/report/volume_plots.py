@@ -21,6 +21,7 @@ _BLUES = LinearSegmentedColormap.from_list("blues", ["#dbe8f6", "#7fadd9", "#245
 _MAX_BARS = 64
 _MAX_NUMBERED_CELLS = 16
 _MAX_CELLS = 256
+_MOST_UNSEEN_SPREAD = 0.05
 _NOTHING = "No operation was recorded. `laterank env` prints the settings that a job needs."
 
 Series = Mapping[str, NDArray[np.float64]]
@@ -120,6 +121,22 @@ def _by_rank(figure: Figure, by_rank: dict[str, dict[str, Total]], ops: Sequence
     axes = _counts_over_data(figure, edges, counts, sizes, bars=len(by_rank) <= _MAX_BARS)
     name_ticks(axes.xaxis, list(by_rank), 16)
     axes.set_xlabel("Rank")
+    _say_evenness(figure, np.column_stack([*counts.values(), *sizes.values()]))
+
+
+def evenness(by_rank: NDArray[np.float64]) -> str | None:
+    """What to say where the rows, one for each rank, are too alike for a plot to show a difference."""
+    low, high = by_rank.min(axis=0), by_rank.max(axis=0)
+    spread = float(((high - low) / np.maximum(high, 1)).max())
+    if len(by_rank) < 2 or spread > _MOST_UNSEEN_SPREAD:
+        return None
+    alike = f"within {math.ceil(100 * spread)}% of each other" if spread else "equal"
+    return f"All {len(by_rank):,} ranks are {alike}"
+
+
+def _say_evenness(figure: Figure, by_rank: NDArray[np.float64]) -> None:
+    if text := evenness(by_rank):
+        figure.axes[0].set_title(text, loc="right", weight="bold")
 
 
 def _collectives_by_rank(figure: Figure, volumes: Volumes) -> None:
@@ -195,6 +212,7 @@ def _rank_op_heatmap(figure: Figure, volumes: Volumes) -> None:
     axes.set_xticks(range(len(ops)), ticks, color=drawing.INK)
     name_ticks(axes.yaxis, list(by_rank), 16)
     axes.set(title="Operations", ylabel="Rank")
+    _say_evenness(figure, counts)
 
 
 def _p2p_matrix(figure: Figure, volumes: Volumes) -> None:

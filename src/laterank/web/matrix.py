@@ -8,6 +8,7 @@ from laterank.web.heat import natural
 from laterank.web.reader import Reader
 from laterank.web.scope import in_span
 from laterank.web.traffic import CALL_TIME
+from laterank.wording import gpu_name
 
 MAX_SIDE = 32
 _TRANSFERS = f"""
@@ -53,7 +54,7 @@ def fold(rows: Sequence[Mapping[str, Any]]) -> Matrix:
     host_place = {host: index for index, host in enumerate(hosts)}
     if len(ends) <= MAX_SIDE:
         ordered = sorted(ends, key=lambda end: (host_place[end[0]], end))
-        unit, names = "gpu", [f"{host} {gpu or f'pid {pid}'}" for host, gpu, pid in ordered]
+        unit, names = "gpu", [gpu_name(host, gpu, pid) for host, gpu, pid in ordered]
         place = {end: index for index, end in enumerate(ordered)}
     else:
         size = -(-len(hosts) // MAX_SIDE)

@@ -13,6 +13,7 @@ from laterank.report.drawing import pooled
 from laterank.report.output import Folder
 from laterank.report.source import Operations
 from laterank.report.stragglers import read_scores
+from laterank.report.volume_plots import evenness
 from laterank.report.volumes import read_volumes
 from tests.support.reports import column, read_csv
 from tests.support.store import SOME_TIME, put
@@ -131,7 +132,7 @@ def test_the_heat_map_keeps_attempts_apart_and_unknown_scores_unknown(store):
         score(3, 1, 0.9, attempt="other"),
     )
     heat = read_scores(store, "j", "attempt")
-    assert heat.names == ["host:1", "host:2"]
+    assert heat.names == ["host pid 1", "host pid 2"]
     np.testing.assert_allclose(heat.scores, [[np.nan, 0.3], [np.nan, 0.0]])
 
 
@@ -139,6 +140,16 @@ def test_one_odd_gpu_among_thousands_survives_pooling():
     counts = np.full((4096, 2), 50.0)
     counts[1001] = [49, 51]
     assert [49, 51] in pooled(counts, 128, usual=50).tolist()
+
+
+@pytest.mark.parametrize(
+    ("odd", "said"),
+    [(100, "All 1,024 ranks are equal"), (99, "All 1,024 ranks are within 1% of each other"), (50, None)],
+)
+def test_a_plot_says_when_its_ranks_look_alike(odd, said):
+    counts = np.tile([100.0, 0.0], (1024, 1))
+    counts[7, 0] = odd
+    assert evenness(counts) == said
 
 
 class Page(HTMLParser):

@@ -5,6 +5,8 @@ import * as echarts from "./vendor/echarts.esm.min.js";
 
 // The same in every job, so that a healthy one looks calm. Below the floor, a score is noise.
 const SCORES = { floor: 0.02, top: 0.3 };
+// In the order of the colours in --ops, which are the report's.
+const OPS = ["AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Send", "Recv", "AlltoAll", "Reduce"];
 const charts = new Map();
 const resizer = new ResizeObserver((entries) =>
   entries.forEach(({ target }) => echarts.getInstanceByDom(target)?.resize()),
@@ -13,6 +15,7 @@ const resizer = new ResizeObserver((entries) =>
 export const colour = (name) =>
   getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const colours = (name) => colour(name).split(" ");
+export const opColour = (op) => colours("ops")[OPS.indexOf(op)] ?? colour("muted");
 
 function chart(key, height, option, onClick) {
   if (!charts.has(key)) charts.set(key, { element: el("div.chart", { role: "img", "aria-label": key }) });
@@ -96,7 +99,7 @@ function timeAxis(span, rest) {
   return axis("category", { data, label: { interval: Math.ceil(span.columns / 7) - 1 }, ...rest });
 }
 
-/** Each series is {name, values, colour}. */
+/** Each series is {name, values, colour, dashed}. A dashed line lies on top. */
 export function lines(key, span, series, { show, stacked = false, max, height = 220 }) {
   const formatter = (points) =>
     tip(
@@ -109,8 +112,9 @@ export function lines(key, span, series, { show, stacked = false, max, height = 
     tooltip: { trigger: "axis", formatter },
     xAxis: timeAxis(span, { boundaryGap: false, offset: 4 }),
     yAxis: axis("value", { max, interval: max && max / 4, splitNumber: 4, label: { formatter: show } }),
-    series: series.map(({ name, values, colour: color }) => ({
+    series: series.map(({ name, values, colour: color, dashed }) => ({
       type: "line",
+      z: dashed ? 4 : 3,
       name,
       color,
       data: values,
@@ -119,7 +123,7 @@ export function lines(key, span, series, { show, stacked = false, max, height = 
       // A point between two gaps has no line to show it.
       symbolSize: (_, { dataIndex }) =>
         values[dataIndex - 1] == null && values[dataIndex + 1] == null ? 4 : 0,
-      lineStyle: { width: stacked ? 0 : 1.5 },
+      lineStyle: { width: stacked ? 0 : 1.5, type: dashed ? "dashed" : "solid" },
       ...(stacked && { stack: "all", areaStyle: { opacity: 0.9 } }),
     })),
   });
@@ -164,14 +168,20 @@ export function bars(key, names, series, { show, max, detail }) {
   });
 }
 
-export function scale(from, ramp, to) {
+export function scale(from, ramp, to, ...more) {
   const bar = el("span.ramp");
   bar.style.background = `linear-gradient(to right, ${ramp.join()})`;
-  return el("div.scale", null, from, bar, to);
+  return el("div.scale", null, from, bar, to, more);
 }
 
 export const scoreScale = () =>
-  scale(`≤ ${format.percent(SCORES.floor)}`, colours("heat"), `≥ ${format.percent(SCORES.top)}`);
+  scale(
+    `≤ ${format.percent(SCORES.floor)}`,
+    colours("heat"),
+    `≥ ${format.percent(SCORES.top)}`,
+    el("span.blank"),
+    "No score",
+  );
 
 /** Rows are the API's heat rows; `name` labels one, and `onRow` is told of a click. */
 export function heat(key, span, rows, { name, onRow, rowHeight, showTimes = true }) {
@@ -185,7 +195,7 @@ export function heat(key, span, rows, { name, onRow, rowHeight, showTimes = true
       row.gpu_count > 1 ? `The worst of ${row.gpu_count} GPUs is ${worst}` : `pid ${row.pid} in ${row.job}`;
     return tip(name(row), `Score ${format.percent(score)} at ${format.stamp(timeOf(span, x))}`, about);
   };
-  const labelWidth = Math.min(200, innerWidth / 4);
+  const labelWidth = Math.min(230, innerWidth / 4);
   const bottom = showTimes ? 24 : 0;
   const label = {
     width: labelWidth,

@@ -36,6 +36,8 @@ export function showData({ span, clusters = [] }) {
 
 export function startControls({ isFleet }) {
   search.hidden = label.hidden = !isFleet;
+  // Without a range, the fleet page lists the latest jobs however old they are.
+  if (isFleet) last.querySelector('[value=""]').textContent = "Latest jobs";
   form.addEventListener("submit", (event) => event.preventDefault());
   form.addEventListener("change", ({ target }) => {
     if (!target.reportValidity()) return;

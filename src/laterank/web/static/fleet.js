@@ -31,7 +31,7 @@ function summary(fleet) {
     .filter(([verdict]) => totals.verdicts[verdict])
     .map(([verdict, { name, tone }]) => badge(tone, `${name} · ${format.whole(totals.verdicts[verdict])}`));
   const numbers = figures([
-    ["GPU-hours lost", format.hours(totals.gpu_hours_lost)],
+    ["GPU-hours lost since these jobs began", format.hours(totals.gpu_hours_lost)],
     ["Open incidents", format.whole(totals.open_incidents)],
     ["Running jobs", format.whole(totals.running_jobs)],
     ["Running GPUs", format.whole(totals.running_gpus)],

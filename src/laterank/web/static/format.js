@@ -3,16 +3,19 @@
 const known = (format) => (value) => (value == null ? null : format(value));
 const digits = (value) => value.toLocaleString("en-US", { maximumSignificantDigits: 3 });
 
-function scaled(value, units) {
+function scaled(value, units, base = 1000) {
   let power = 0;
-  while (Math.abs(value) >= 999.5 && power < units.length - 1) [value, power] = [value / 1000, power + 1];
-  return digits(value) + units[power];
+  while (Math.abs(value) >= base - 0.5 && power < units.length - 1) [value, power] = [value / base, power + 1];
+  return (value >= 1000 ? whole(Math.round(value)) : digits(value)) + units[power];
 }
 
 export const whole = known((value) => value.toLocaleString("en-US", { maximumFractionDigits: 2 }));
 export const compact = known((value) => scaled(value, ["", "k", "M", "G", "T"]));
-export const bytes = known((value) => scaled(value, [" B", " kB", " MB", " GB", " TB", " PB", " EB"]));
-export const rate = known((value) => `${bytes(value)}/s`);
+// Sizes are binary and rates decimal, as in the report and in `diagnose`.
+export const bytes = known((value) =>
+  scaled(value, [" B", " KiB", " MiB", " GiB", " TiB", " PiB", " EiB"], 1024),
+);
+export const rate = known((value) => `${scaled(value, [" B", " kB", " MB", " GB", " TB", " PB", " EB"])}/s`);
 export const gbs = known((value) => `${digits(value)} GB/s`);
 export const percent = known((share) => `${Number((100 * share).toFixed(share < 0.0995 ? 1 : 0))}%`);
 export const hours = known((value) =>
@@ -37,8 +40,7 @@ export const secondsBetween = (from, to) => (new Date(to) - new Date(from)) / 10
 export const ago = known((time) => `${duration(Math.max(0, secondsBetween(time, Date.now())))} ago`);
 // Times are UTC everywhere, as in the views and the logs.
 export const stamp = known((time) => new Date(time).toISOString().slice(0, 19).replace("T", " "));
-export const gpuName = ({ gpu, pid }) =>
-  gpu ? `GPU ${gpu.replace(/^0000:/, "")}` : pid == null ? null : `pid ${pid}`;
+export const gpuName = ({ gpu, pid }) => (gpu ? `GPU ${gpu}` : pid == null ? null : `pid ${pid}`);
 export const period = ({ since, until }) => {
   const [from, to] = [stamp(since), stamp(until)];
   return `${from} to ${from.slice(0, 10) === to.slice(0, 10) ? to.slice(11) : to} UTC`;

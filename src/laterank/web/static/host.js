@@ -2,7 +2,7 @@
 import { heat, scoreScale } from "./charts.js";
 import { card, code, el, empty, figures, hero, muted, table } from "./dom.js";
 import * as format from "./format.js";
-import { VERDICTS, agentCard, badge, eventCard, incidentTable, jobTable } from "./listings.js";
+import { VERDICTS, agentCard, badge, eventCard, finding, incidentTable, jobTable } from "./listings.js";
 import { RANGE, chosen, pick, withQuery } from "./location.js";
 
 function summary(host) {
@@ -21,6 +21,7 @@ function summary(host) {
     host.cluster,
     ...Object.entries(host.labels).map((pair) => pair.join("=")),
   ];
+  const when = latest?.resolved_at ? `, ${format.ago(latest.resolved_at)}` : "";
   const peaks = host.gpus.map((gpu) => gpu.peak_score).filter((score) => score != null);
   const numbers = figures([
     ["GPU", own?.gpu],
@@ -39,7 +40,7 @@ function summary(host) {
       tone,
       top: [badge(tone, state), place.filter(Boolean).join(" · ")],
       title: host.host,
-      lead: latest?.summary,
+      lead: latest && `In ${latest.job}${when}: ${finding(latest)}`,
     },
     numbers,
   );

@@ -47,7 +47,7 @@ function timelineCards({ span, timeline }) {
     { name: "Transfer", values: timeline.transfer_share, colour: colour("data") },
     { name: "Waiting", values: timeline.wait_share, colour: colour("wait") },
   ];
-  const steps = [{ name: "Step", values: timeline.step_us, colour: colour("data") }];
+  const steps = [{ name: "Cycle", values: timeline.step_us, colour: colour("data") }];
   const has = (values) => values.some((value) => value != null);
   return [
     has(timeline.own_share) &&
@@ -61,8 +61,8 @@ function timelineCards({ span, timeline }) {
       ),
     has(timeline.step_us) &&
       card(
-        { title: "Step time", note: "One cycle of the job's collectives.", width: "half" },
-        lines("Step time", span, steps, { show: format.micros }),
+        { title: "Cycle time", note: "A step, or part of one where gradients are bucketed.", width: "half" },
+        lines("Cycle time", span, steps, { show: format.micros }),
       ),
   ];
 }

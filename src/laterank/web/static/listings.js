@@ -25,6 +25,10 @@ export const verdictBadge = (verdict) => badge(VERDICTS[verdict].tone, VERDICTS[
 // An uneven workload has a slowest GPU, but no culprit.
 export const blames = (incident) => incident?.host != null && incident.verdict !== "imbalance";
 
+/** A summary is written while its incident is open, and so in the present tense. */
+export const finding = ({ summary, resolved_at }) =>
+  resolved_at ? summary.replace(/ keeps? the job waiting/, " kept the job waiting") : summary;
+
 function culprit(incident) {
   if (blames(incident)) return [hostLink(incident.host), " ", muted(format.gpuName(incident))];
   const hosts = new Set(incident?.suspects.map(({ host }) => host));
@@ -52,7 +56,7 @@ export function incidentTable(incidents, { showJob = true } = {}) {
       ["Verdict", (incident) => verdictBadge(incident.verdict)],
       showJob && ["Job", jobLink],
       ["Culprit", culprit],
-      ["Finding", (incident) => incident.summary, "prose"],
+      ["Finding", finding, "prose"],
       ["Began (UTC)", (incident) => format.stamp(incident.onset_at)],
       ["State", incidentState],
     ],
@@ -112,7 +116,8 @@ export function eventCard(events, { showJob = false } = {}) {
     ["Message", (event) => event.message, "prose"],
     showJob ? ["Job", (event) => (event.job ? jobLink(event) : null)] : ["Host", where],
     ["Times", (event) => format.whole(event.count), "number"],
-    ["Last (UTC)", (event) => format.stamp(event.last_at)],
+    // NCCL dates its lines only when told to.
+    events.some((event) => event.last_at) && ["Last (UTC)", (event) => format.stamp(event.last_at)],
   ];
   const none = empty(
     "No events. Warnings and versions come from NCCL's debug log, which ",

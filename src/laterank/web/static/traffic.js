@@ -1,5 +1,5 @@
 // Calls, bytes and waiting, by op and by node.
-import { bars, colour, lines } from "./charts.js";
+import { bars, colour, lines, opColour } from "./charts.js";
 import { card, el, empty, figures, meter, select, table } from "./dom.js";
 import * as format from "./format.js";
 import { choose, chosen, hostLink } from "./location.js";
@@ -43,7 +43,7 @@ function topNodes({ top_nodes: nodes }) {
     ["Calls", (node) => format.whole(node.calls), "number"],
     ["NCCL time spent waiting", share, "number"],
   ];
-  const note = "Peers move equal bytes, so volume names no culprit. A late GPU is the one that waits least.";
+  const note = "Neither volume nor a node's waiting names a culprit. The score on a job's page does.";
   return card({ title: "Top nodes by bytes", note }, table(columns, nodes));
 }
 
@@ -72,7 +72,13 @@ export function trafficCards(traffic) {
     `. ${format.count(traffic.undated_calls, "call")} without a timestamp count at the time of reading.`;
   // A log without timestamps that was read at once has a volume, and no rate.
   const hasRates = span.columns > 2;
-  const byteRates = ops.map((op) => ({ name: op.op, values: op.bytes_per_s }));
+  // Every Send has its Recv, so a solid line would hide the other.
+  const byteRates = ops.map(({ op, bytes_per_s: values }) => ({
+    name: op,
+    values,
+    colour: opColour(op),
+    dashed: op === "Send",
+  }));
   return [
     card({ title: "Traffic", note: [format.period(span), undated] }, totals),
     byOp("Calls by op", "Counted once for each rank", ops, { value: (op) => op.calls, show: format.compact }),

@@ -4,6 +4,10 @@ import * as format from "./format.js";
 import { VERDICTS, blames, incidentState, jobState, verdictBadge } from "./listings.js";
 import { choose, hostLink } from "./location.js";
 
+// The start of a summary that the headline and the score already say.
+const SAID =
+  /^(.* keeps? the job waiting for \d+% of the time\. ?|Transfers between hosts are slow throughout: )/;
+
 function headline({ verdict, incident }) {
   const past = incident?.resolved_at != null;
   const host = blames(incident) && hostLink(incident.host);
@@ -67,7 +71,7 @@ export function verdictCard(job, diagnosis) {
   const numbers = figures([
     ["Score", format.percent(incident?.score)],
     ["GPU-hours lost", format.hours(attempt.gpu_hours_lost)],
-    ["Step", format.micros(attempt.step_us)],
+    ["Process", blames(incident) && incident.gpu ? incident.pid : null],
     ["GPUs", format.whole(attempt.gpus)],
     ["Nodes", format.whole(attempt.nodes)],
     ["Coverage", format.percent(attempt.coverage)],
@@ -79,7 +83,7 @@ export function verdictCard(job, diagnosis) {
       tone: VERDICTS[attempt.verdict].tone,
       top,
       title: headline(attempt),
-      lead: incident?.summary ?? worded(attempt.missing),
+      lead: incident?.summary.replace(SAID, "") ?? worded(attempt.missing),
     },
     numbers,
   );
@@ -93,7 +97,7 @@ export function chainCard({ attempt: { incident } }) {
       "p.note",
       null,
       el("span.share", null, format.percent(wait.wait_share), meter(wait.wait_share)),
-      `keeps ${format.count(wait.waiters, "peer")} waiting in ${wait.op} on `,
+      `${incident.resolved_at ? "kept" : "keeps"} ${format.count(wait.waiters, "peer")} waiting in ${wait.op} on `,
       code(wait.comm),
     );
   const step = (waits, index) => {
