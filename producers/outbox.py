@@ -17,6 +17,7 @@ class Outbox:
 
     def add(self, extracted: Extracted, origin: Origin, path: str, node: str | None) -> None:
         options, path = self._options, as_utf8(path)
+        labels = origin.labels | options.labels
         self.lines += extracted.lines
         for file_id, piece in extracted.pieces:
             chunk = Chunk(
@@ -28,14 +29,23 @@ class Outbox:
                 size_bytes=len(piece.text),
                 node=node,
                 cluster=options.cluster,
-                labels=origin.labels | options.labels,
+                labels=labels,
                 sample=options.sample,
                 time_zone=options.time_zone,
             )
             self._chunks.append(chunk)
             self._texts.append(piece.text)
         self._refusals += [
-            Refusal(job=origin.job, path=path, file_id=file_id, offset=offset, reason=reason, node=node)
+            Refusal(
+                job=origin.job,
+                path=path,
+                file_id=file_id,
+                offset=offset,
+                reason=reason,
+                node=node,
+                cluster=options.cluster,
+                labels=labels,
+            )
             for file_id, offset, reason in extracted.refusals
         ]
 

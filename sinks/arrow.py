@@ -23,6 +23,9 @@ def conform(rows: pa.Table, schema: pa.Schema) -> pa.Table:
             raise ValueError(f"the column {field.name} is required, but is missing or has NULLs")
         if column is None or column.null_count == rows.num_rows:
             continue
+        if field.name == "labels" and column.null_count:
+            # The one optional column that is not Nullable in the store, as the views show it as a map.
+            column = column.cast(pa.string()).fill_null("{}")
         if column.type != field.type:
             plain = field.type == NAME and not pa.types.is_dictionary(column.type)
             column = column.cast(pa.string()).dictionary_encode() if plain else column.cast(field.type)

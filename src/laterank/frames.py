@@ -45,6 +45,8 @@ class Refusal(BaseModel):
     offset: int = Field(ge=0)
     reason: str
     node: str | None = None
+    cluster: str | None = None
+    labels: dict[str, str] = {}
 
 
 class JobMark(BaseModel):

@@ -1,8 +1,9 @@
 """Turns frames into rows. The rows do not depend on how the frames are batched."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from laterank.frames import Chunk, Frame, Kind
+from laterank.frames import Chunk, Frame, Kind, Refusal
 from laterank.stream.decode.block import Block
 from laterank.stream.decode.call_shapes import CallReader
 from laterank.stream.decode.columns import RareRows
@@ -10,7 +11,7 @@ from laterank.stream.decode.debug import decode_debug
 from laterank.stream.decode.inspector import decode_inspector
 from laterank.stream.decode.processes import Processes
 from laterank.stream.decode.shapes import ShapeReader
-from laterank.stream.decode.text import Source, Text
+from laterank.stream.decode.text import Source, Text, labels_json
 from laterank.tables import Rows
 
 _MAX_OFFSET = 2**62
@@ -39,12 +40,10 @@ class Decoder:
                 if end > start and frame.text[end - 1 : end] == b"\n" and _runs_fit(chunk):
                     sources[chunk.kind].append(Source(chunk, header.read_at_us, frame.text, start, end))
                 elif end > start:
-                    where = chunk.model_dump(include={"job", "path", "file_id", "node"})
-                    rare.reject(where | {"offset": 0, "read_at": header.read_at_us}, _BROKEN_CHUNK, None)
+                    rare.reject(_origin(chunk, 0, header.read_at_us), _BROKEN_CHUNK, None)
                 start = end
             for refusal in header.refusals:
-                where = refusal.model_dump() | {"offset": min(refusal.offset, _MAX_OFFSET)}
-                rare.reject(where | {"read_at": header.read_at_us}, refusal.reason, None)
+                rare.reject(_origin(refusal, refusal.offset, header.read_at_us), refusal.reason, None)
         found = {}
         if sources["inspector"]:
             found["collectives"] = decode_inspector(
@@ -69,6 +68,15 @@ class Decoder:
 
     def restore(self, snapshot: bytes) -> None:
         self._processes.restore(snapshot)
+
+
+def _origin(file: Chunk | Refusal, offset: int, read_at_us: int) -> dict[str, Any]:
+    where = file.model_dump(include={"job", "path", "file_id", "node", "cluster"})
+    return where | {
+        "labels": labels_json(file.labels),
+        "offset": min(offset, _MAX_OFFSET),
+        "read_at": read_at_us,
+    }
 
 
 def _runs_fit(chunk: Chunk) -> bool:

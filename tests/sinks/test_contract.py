@@ -210,3 +210,33 @@ def test_old_logs_from_many_days_go_in_at_once_and_stay(store):
     put(store, "collectives", *days)
     store.execute("OPTIMIZE TABLE stored_collectives FINAL")
     assert rows_of(store, "collectives", "old", "count() AS n") == [{"n": 3}]
+
+
+@pytest.mark.parametrize("buffered", [False, True], ids=["one table", "pieces"])
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_every_optional_column_may_be_null_in_some_rows(store, name, buffered):
+    schema = SCHEMAS[name]
+    key, optional = schema.names[0], [field.name for field in schema if field.nullable]
+    whole = full_row(name) | {key: f"half {buffered}: whole"}
+    bare = whole | dict.fromkeys(optional) | {key: f"half {buffered}: bare"}
+    if "merged_into" in whole:
+        whole["merged_into"] = "another"
+    if buffered:
+        buffer = RowBuffer()
+        for piece in (
+            table_of(name, bare).drop_columns(optional),
+            table_of(name, whole),
+            table_of(name, bare),
+        ):
+            buffer.add({name: piece})
+        buffer.flush(store)
+    else:
+        put(store, name, bare, whole)
+    found = store.rows(
+        f"SELECT {', '.join(optional)} FROM stored_{name} FINAL"
+        f" WHERE startsWith({key}, 'half {buffered}') ORDER BY {key}"
+    )
+    assert found == [
+        {column: "{}" if column == "labels" else None for column in optional},
+        {column: whole[column] for column in optional},
+    ]
