@@ -41,13 +41,22 @@ class Progress:
 
 
 class Extractor:
-    def __init__(self, own_host: str | None, sample: float, state: dict[str, Any] | None = None) -> None:
-        self._own_host, self._sample = own_host, sample
+    def __init__(
+        self,
+        own_host: str | None,
+        sample: float,
+        state: dict[str, Any] | None = None,
+        *,
+        plugin_only: bool = False,
+    ) -> None:
+        self._own_host, self._sample, self._plugin_only = own_host, sample, plugin_only
         state = state or {}
         self.progress = Progress(**state.get("progress", {}))
         self._identity = Identity(**state.get("identity", {}))
         self._cutter = LineCutter(*state.get("cutter", ()))
-        self._sifter = Sifter(own_host=own_host, sample=sample, state=state.get("sifter"))
+        self._sifter = Sifter(
+            own_host=own_host, sample=sample, plugin_only=plugin_only, state=state.get("sifter")
+        )
         # A plain file resumes where it stopped. Any other is unpacked from its start again.
         plain = state.get("plain") and self._cutter.taken_bytes > 0
         self.unpacker = Unpacker.past_plain_head() if plain else Unpacker()
@@ -85,7 +94,7 @@ class Extractor:
         last = self._cutter.unfinished()
         if not last and not self._sifter.state():
             return
-        ending = Extractor(self._own_host, self._sample, self.state())
+        ending = Extractor(self._own_host, self._sample, self.state(), plugin_only=self._plugin_only)
         if last:
             ending._take(last, into)
         ending._keep(ending._sifter.finish(), ending._identity.file_id, into, 0)

@@ -6,6 +6,7 @@ from typing import Any
 
 from laterank.producers.content import NotText, Unreadable
 from laterank.producers.extract import Extracted, Extractor
+from laterank.producers.names import host_in_file_name
 from laterank.producers.processes import Writer
 from laterank.producers.sources import FileSource, PipeSource, Rewritten
 
@@ -50,8 +51,12 @@ class LogFile:
         self._earlier_lost_bytes = 0
         self._start_afresh(expected_hole_bytes=0)
 
+    def _new_extractor(self, state: dict[str, Any] | None = None) -> Extractor:
+        plugin_only = host_in_file_name(self.source.path) is not None
+        return Extractor(self._own_host, self._sample, state, plugin_only=plugin_only)
+
     def _start_afresh(self, expected_hole_bytes: int) -> None:
-        self._extractor = Extractor(self._own_host, self._sample)
+        self._extractor = self._new_extractor()
         self.origin: Origin | None = None
         self.writers: set[Writer] = set()
         self.opened = False
@@ -79,7 +84,7 @@ class LogFile:
 
     def restore(self, state: dict[str, Any]) -> None:
         assert isinstance(self.source, FileSource)
-        self._extractor = Extractor(self._own_host, self._sample, state["text"])
+        self._extractor = self._new_extractor(state["text"])
         touched = self.source.restore(state, self._extractor.resume_at)
         self._finished = state["drained"] and not touched
         self.pending = not self._finished

@@ -10,7 +10,7 @@ from laterank.producers.options import MAX_NAME_CHARS
 _NO_JOB_ID = "nccl-inspector-unknown-jobid"
 _INSPECTOR_FOLDER = re.compile(r"nccl-inspector-(.+)")
 _SLURM_OUTPUT = re.compile(r"slurm-(\d+(?:_\d+)?)\.(?:out|err)\b")
-_INSPECTOR_FILE = re.compile(r"([^.]+)(?:\..*)?-pid\d+\.log(?:\.\w+)*")
+_INSPECTOR_FILE = re.compile(r"([^.]+)(?:\..*)?-pid\d+\.log(?:[.-]\w+)*")
 _POD_LOG = re.compile(r"/pods/([a-z0-9-]+)_([a-z0-9.-]+)_([0-9a-f-]+)/[^/]+/\d+\.log[^/]*$")
 _CONTAINER_LOG = re.compile(r"/containers/([a-z0-9.-]+)_([a-z0-9-]+)_[a-z0-9-]+-[0-9a-f]{64}\.log$")
 _SLURM_CGROUP = re.compile(r"slurm.*?/job_(\d+)(?:/|$)", re.MULTILINE)

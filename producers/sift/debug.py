@@ -34,7 +34,11 @@ _WARNING_END = re.compile(b"|".join(grammar.WARNING_ENDS))
 _OF_USE = re.compile(
     rb"\w++: opCount |(?:ncclComm\w++ )?comm 0x\w++ rank \d++ n[rR]anks|Channel \d[\d/]*+ :|Trees \["
 )
-_REMAINS = re.compile(rb" opCount [0-9a-f]++ sendbuff | \[nranks=\d++\] stream |\d\]? NCCL (?:INFO|WARN) ")
+_REMAINS = re.compile(
+    rb"opCount\W{1,3}[0-9a-f]++\W{1,3}sendbuff\W| \[nranks=\d++\] stream |\d\]? NCCL (?:INFO|WARN) "
+)
+# A log that was copied from a web page or a chat has no-break and other wide spaces.
+_ODD_SPACE = re.compile(rb"\xc2\xa0|\xe2\x80[\x80-\x8a\xaf]")
 _REPEATED = re.compile(rb"\[repeated \d++x across cluster\]")
 
 # After so many messages of a process, stop waiting for one that begins a line.
@@ -58,7 +62,7 @@ class _Message(NamedTuple):
 class DebugSifter:
     def __init__(self, own_host: str | None, state: dict[str, Any]) -> None:
         self._own_host = own_host
-        self._hosts = Hosts(state.get("hosts", {}))
+        self._hosts = Hosts(own_host, state.get("hosts", {}))
         self._held: dict[bytes, list[_Message]] = {
             pid.encode(): [_Message._make([*map(str.encode, texts), Place(*at)]) for *texts, at in messages]
             for pid, messages in state.get("held", {}).items()
@@ -78,7 +82,7 @@ class DebugSifter:
         writers = set()
         for label, process, _ in callers:
             host, _, pid = process.partition(b":")
-            if process not in self._hosts.certain or (label and not label.isdigit()):
+            if not self._hosts.is_settled(process) or (label and not label.isdigit()):
                 return False
             writers.add((host.decode(), int(pid)))
         own = {writer for writer in writers if self._own_host in (None, writer[0])}
@@ -92,6 +96,8 @@ class DebugSifter:
         return True
 
     def take_line(self, text: bytes, container_time: bytes, place: Place, out: Collector) -> None:
+        if not text.isascii():
+            text = _ODD_SPACE.sub(b" ", text)
         prefixes = list(_PREFIX.finditer(text))
         launchers = _LAUNCHERS.match(text)
         assert launchers  # It matches the empty text too.

@@ -9,11 +9,16 @@ _MAX_PROCESSES = 2**17
 class Hosts:
     """Learns the names from the lines that begin with them."""
 
-    def __init__(self, state: dict[str, Any]) -> None:
+    def __init__(self, own_host: str | None, state: dict[str, Any]) -> None:
+        self._own_host = own_host.encode(errors="replace") if own_host else None
         # Processes as b"HOST:PID". Those seen only once may still be corrected.
         self.certain: set[bytes] = {name.encode() for name in state.get("certain", [])}
         self._latest: dict[bytes, bytes] = {
             pid.encode(): host.encode() for pid, host in state.get("latest", {}).items()
+        }
+        # For a certain process, the shorter ending of its name that began its last line.
+        self._doubts: dict[bytes, bytes] = {
+            process.encode(): host.encode() for process, host in state.get("doubts", {}).items()
         }
         self._names = {process.partition(b":")[0] for process in self.certain}
 
@@ -23,7 +28,12 @@ class Hosts:
         return {
             "certain": sorted(process.decode() for process in self.certain),
             "latest": {pid.decode(): host.decode() for pid, host in self._latest.items()},
+            "doubts": {process.decode(): host.decode() for process, host in self._doubts.items()},
         }
+
+    def is_settled(self, process: bytes) -> bool:
+        """Whether `resolve` would learn nothing from a line that begins with this HOST:PID."""
+        return process in self.certain and process not in self._doubts
 
     def names_only_others(self, host: str) -> bool:
         return bool(self._names) and all(name.partition(b".")[0] != host.encode() for name in self._names)
@@ -31,8 +41,11 @@ class Hosts:
     def resolve(self, word: bytes, pid: bytes, *, starts_line: bool) -> bytes | None:
         """The host that `word` ends with, or None if that cannot be told yet."""
         if word + b":" + pid in self.certain:
+            self._doubts.pop(word + b":" + pid, None)
             return word
         latest = self._latest.get(pid)
+        if word == self._own_host:
+            return self._correct(latest, word, pid)
         if latest and word.endswith(latest):
             return self.learn(latest, pid, certain=True)
         endings = [word[start:] for start in range(len(word))]
@@ -40,19 +53,35 @@ class Hosts:
             if host + b":" + pid in self.certain:
                 return host
         if latest and latest.endswith(word) and latest + b":" + pid in self.certain:
-            # Another process has written over the name's first letters.
+            # Once, another process has written over the name's first letters. Twice in a row, those letters
+            # were glued on. A long shared file has many overwrites, so two that lie apart prove nothing.
+            if starts_line:
+                if self._doubts.get(latest + b":" + pid) == word:
+                    return self._correct(latest, word, pid)
+                self._doubts[latest + b":" + pid] = word
             return latest
         known = next((host for host in endings if host in self._names), None)
         if known == word or (known and not starts_line):
             return self.learn(known, pid, certain=True)
+        if self._own_host and word.endswith(self._own_host):
+            # This host with text glued on, or another whose name ends alike: later lines will tell.
+            return None
         # NCCL cuts its name at the first dot, so a dot speaks of glued text.
         return (
             self.learn(word, pid, certain=False) if starts_line and not known and b"." not in word else None
         )
 
+    def _correct(self, latest: bytes | None, host: bytes, pid: bytes) -> bytes:
+        """Learns the name, in place of the process's latest one if that only had text glued to it."""
+        if latest and latest.endswith(host) and (mistaken := latest + b":" + pid) in self.certain:
+            self.certain.remove(mistaken)
+            self._doubts.pop(mistaken, None)
+            self._names = {process.partition(b":")[0] for process in self.certain}
+        return self.learn(host, pid, certain=True)
+
     def learn(self, host: bytes, pid: bytes, *, certain: bool) -> bytes:
         if len(self.certain) + len(self._latest) > 2 * _MAX_PROCESSES:
-            self.certain, self._latest, self._names = set(), {}, set()
+            self.certain, self._latest, self._doubts, self._names = set(), {}, {}, set()
         self._latest[pid] = host
         if certain:
             self.certain.add(host + b":" + pid)

@@ -14,6 +14,7 @@ FIRST_TS_US = 946_684_800_000_000
 END_TS_US = 4_102_444_800_000_000
 
 TOO_DEEP = f"the record nests deeper than {MAX_NESTING} levels, which Inspector never writes"
+UNPRINTABLE_HOST = "a host's name has no control characters"
 
 _STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([\[{])|([\]}])')
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import xxhash
 
-from laterank.producers.sift import limits
+from laterank.producers.sift import fields, limits
 from laterank.producers.sift.grammar import LAUNCHERS, unnamed
 from laterank.producers.sift.output import Collector, Place
 
 _OPENING = b'{"header":{"id":"0x'
 _VERBOSE_END = b"}]}}}\n"
-_WRITER = re.compile(rb',"hostname":"([^".\\]*+)[^"\\]*+","pid":(\d{1,10})\},"')
+_WRITER = re.compile(rb',"hostname":"([^".\\\0-\x1f\x7f-\xff]*+)[ !#-\[\]-~]*+","pid":(\d{1,10})\},"')
 _TS = re.compile(rb'"dump_timestamp_us":"?(\d{15,16})(?!\d)')
 # The communicator, the op and the sequence number.
 _IDENTITY = [
@@ -52,7 +52,7 @@ def _count(text: bytes, byte: bytes) -> int:
 def _regular_lines(block: bytes) -> int:
     """How many lines there are, if each has the outline of one record. The decoder checks the rest.
 
-    A regular expression for each line would cost more than all else that the agent does.
+    It would pass text inside a record, so it is only for files that the plugin alone writes.
     """
     if not (block.startswith(_OPENING) and block.isascii()):
         return 0
@@ -73,7 +73,8 @@ def _is_plain(line: bytes) -> bool:
 
 
 class RecordSifter:
-    def __init__(self, own_host: str | None, sample: float, state: dict[str, Any]) -> None:
+    def __init__(self, own_host: str | None, sample: float, plugin_only: bool, state: dict[str, Any]) -> None:
+        self._plugin_only = plugin_only
         self._own_host = own_host
         self._sample = sample
         # The header and metadata of the last dump_stats line, as an object that is still open.
@@ -96,16 +97,18 @@ class RecordSifter:
     def take_regular(self, block: bytes, place: Place, out: Collector) -> int:
         """Takes whole lines at once if all are as one process's plugin writes them. Returns how many."""
         writer = _WRITER.search(block, 0, block.find(b"\n")) if block.startswith(_OPENING) else None
-        lines = _regular_lines(block) if writer else 0
-        if not (writer and lines):
+        if not writer:
             return 0
-        if self._own_host is None and lines > _CHECKED_LINES:
+        lines = _regular_lines(block) if self._plugin_only else _count(block, b"\n")
+        if self._plugin_only and self._own_host is None and lines > _CHECKED_LINES:
             alike = block.find(writer[0], block.rfind(b"\n", 0, -1)) >= 0
         else:
-            alike = block.count(writer[0]) == lines
-        if alike:
-            self._ship(block, (writer[1].decode(), int(writer[2])), place, lines, out)
-        return lines * alike
+            alike = lines > 0 and block.count(writer[0]) == lines
+        # The proof costs the most, so it comes last.
+        if not (alike and (self._plugin_only or fields.all_intact(block))):
+            return 0
+        self._ship(block, writer[1].decode(), int(writer[2]), place, lines, out)
+        return lines
 
     def take_line(self, text: bytes, place: Place, out: Collector) -> int:
         """Returns how many records and refusals were placed on this line."""
@@ -180,25 +183,31 @@ class RecordSifter:
                 return
             record = lender[0] | record
         ordered = {key: record[key] for key in ("header", "metadata") if key in record} | record
-        line = json.dumps(ordered, separators=(",", ":")).encode() + b"\n"
-        writer = None
-        if isinstance(metadata := record.get("metadata"), dict):
-            host, pid = metadata.get("hostname"), str(metadata.get("pid")).removesuffix(".0")
-            if isinstance(host, str) and host.isprintable() and pid.isdecimal() and len(pid) <= 10:
-                writer = host.partition(".")[0], int(pid)
-        self._ship(line, writer, place, 1, out)
+        name, pid = _writer_of(record)
+        host = name and name.partition(".")[0]
+        try:
+            if name and not name.isprintable():
+                raise fields.ForeignText(f"metadata.hostname: {limits.UNPRINTABLE_HOST}")
+            known = ordered if self._plugin_only else fields.known_part(ordered)
+        except fields.ForeignText as error:
+            if "dump_stats" in record:
+                # The operations that follow must not take an earlier communicator's header.
+                self._heading = b""
+            out.refuse(place, str(error))
+            return
+        self._ship(json.dumps(known, separators=(",", ":")).encode() + b"\n", host, pid, place, 1, out)
 
     def _ship(
-        self, text: bytes, writer: tuple[str, int] | None, place: Place, lines: int, out: Collector
+        self, text: bytes, host: str | None, pid: int | None, place: Place, lines: int, out: Collector
     ) -> None:
         # Version 4.0 writes no dump_stats, which spares a pass over most data.
         since = text.rfind(b"\n", 0, -1) + 1 if b'"v4.0"' in text[:256] else 0
         if (stats := text.rfind(_STATS_KEY, since)) >= 0:
             self._heading = text[text.rfind(b"\n", 0, stats) + 1 : stats]
-        if writer and self._own_host not in (None, writer[0]):
+        if host is not None and self._own_host not in (None, host):
             return
-        if writer and 0 <= writer[1] <= limits.MAX_PID:
-            out.sifted.writers.add(writer)
+        if host is not None and pid is not None and pid <= limits.MAX_PID:
+            out.sifted.writers.add((host, pid))
         if (ts_us := _last_ts_us(text)) is not None:
             out.saw_time(ts_us)
         if self._sample == 1:
@@ -209,6 +218,13 @@ class RecordSifter:
             if _share(line) < self._sample:
                 out.keep("inspector", line, Place(offset, number))
             offset += len(line)
+
+
+def _writer_of(record: dict[str, Any]) -> tuple[str | None, int | None]:
+    if not isinstance(metadata := record.get("metadata"), dict):
+        return None, None
+    name, pid = metadata.get("hostname"), str(metadata.get("pid")).removesuffix(".0")
+    return name if isinstance(name, str) else None, int(pid) if pid.isdecimal() and len(pid) <= 10 else None
 
 
 def _share(line: bytes) -> float:
@@ -225,17 +241,16 @@ def _record_at(text: str, start: int) -> tuple[dict[str, Any], int] | None:
             value = json.loads(text[start:end].encode("latin-1").decode(errors="replace"))
     except (ValueError, RecursionError):
         return None
-    marks = (
-        ("metadata", "inspector_output_format_version"),
-        ("metadata", "dump_timestamp_us"),
-        ("coll_perf", "coll_sn"),
-        ("p2p_perf", "p2p_sn"),
-    )
-    return (
-        (value, end)
-        if any(isinstance(value.get(part), dict) and key in value[part] for part, key in marks)
-        else None
-    )
+    return (value, end) if _is_record(value) else None
+
+
+def _is_record(value: dict[str, Any]) -> bool:
+    parts = {name: part for name, part in value.items() if isinstance(part, dict)}
+    if "coll_sn" in parts.get("coll_perf", ()) or "p2p_sn" in parts.get("p2p_perf", ()):
+        return True
+    # An application may well write such metadata, so it does not count alone.
+    stamped = parts.get("metadata", {}).keys() & {"inspector_output_format_version", "dump_timestamp_us"}
+    return bool(stamped and ("n_ranks" in parts.get("header", ()) or parts.keys() & fields.BODIES))
 
 
 def _last_ts_us(text: bytes) -> int | None:

@@ -26,15 +26,20 @@ _OVERLONG = f"the container's fragments join to a line of more than {MAX_JOINED_
 
 
 class Sifter:
-    """For one file, from its first line on."""
+    """For one file, from its first line on. `plugin_only` says that nothing but Inspector writes to it."""
 
     def __init__(
-        self, *, own_host: str | None = None, sample: float = 1.0, state: dict[str, Any] | None = None
+        self,
+        *,
+        own_host: str | None = None,
+        sample: float = 1.0,
+        plugin_only: bool = False,
+        state: dict[str, Any] | None = None,
     ) -> None:
         state = state or {}
         own_host = own_host.partition(".")[0] if own_host else None
         self._unwrapper = Unwrapper(state.get("fragments", {}))
-        self._records = RecordSifter(own_host, sample, state.get("records", {}))
+        self._records = RecordSifter(own_host, sample, plugin_only, state.get("records", {}))
         self._debug = DebugSifter(own_host, state.get("debug", {}))
 
     def state(self) -> dict[str, Any]:

@@ -33,6 +33,12 @@ def _unwrap_size(size: int) -> int:
     return size
 
 
+def _printable(hostname: str) -> str:
+    if not hostname.isprintable():
+        raise ValueError(limits.UNPRINTABLE_HOST)
+    return hostname
+
+
 def _either(name: str) -> AliasChoices:
     return AliasChoices(f"coll{name}", f"p2p{name}")
 
@@ -62,7 +68,7 @@ class Header(_Part):
 
 class Metadata(_Part):
     dump_timestamp_us: int = Field(ge=limits.FIRST_TS_US, lt=limits.END_TS_US)
-    hostname: _Name
+    hostname: Annotated[_Name, AfterValidator(_printable)]
     pid: int = Field(ge=0, le=limits.MAX_PID)
 
     @property

@@ -1,8 +1,10 @@
 import json
+from functools import partial
 
 import pytest
 
 from laterank.producers.sift.limits import MAX_NESTING, MAX_RANKS
+from laterank.producers.sift.sifter import Sifter
 from laterank.stream.decode.decoder import Decoder
 from laterank.tables import SCHEMAS
 from tests.support.formats import (
@@ -17,6 +19,12 @@ from tests.support.formats import (
     stats,
     trace,
 )
+
+
+@pytest.fixture(autouse=True, params=[False, True], ids=["shared file", "plugin's file"])
+def either_file(request, monkeypatch):
+    """From the plugin's own file, records reach the decoder unchecked and with their unknown keys."""
+    monkeypatch.setattr("tests.support.formats.Sifter", partial(Sifter, plugin_only=request.param))
 
 
 def only(*records):
