@@ -19,6 +19,7 @@ from typing import BinaryIO, NoReturn
 import msgspec
 
 from laterank.errors import BadInput, LaterankError
+from laterank.process import die_with_parent
 from laterank.producers.tailer import Tailer
 from laterank.stream.decode_stage import DecodeStage
 from laterank.stream.settings import StageOptions
@@ -80,7 +81,9 @@ def in_second_process(polls: Polls) -> Polls:
     source, target = os.pipe()
     with contextlib.suppress(OSError):  # A user's quota of pipe memory may be spent.
         fcntl.fcntl(target, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    parent = os.getpid()
     if not (child := os.fork()):
+        die_with_parent(parent)
         os.close(source)
         _serve(polls, os.fdopen(target, "wb"))
     os.close(target)

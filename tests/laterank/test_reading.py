@@ -1,5 +1,6 @@
 """The second process. Each case has its own interpreter, as one that holds the engine never forks."""
 
+import select
 import subprocess
 import sys
 
@@ -41,3 +42,12 @@ def test_polls_come_in_order_and_a_failure_is_never_taken_for_the_end(mishap, sa
     done = subprocess.run([sys.executable, "-c", SCRIPT, mishap], capture_output=True, text=True, check=True)
     assert done.stdout.startswith(said)
     assert ("ZeroDivisionError" in done.stderr) == (mishap == "1 / 0")
+
+
+def test_the_child_dies_with_its_parent_while_it_waits_for_input():
+    mishap = "os.kill(os.getppid(), signal.SIGKILL); sys.stdin.read()"
+    command = [sys.executable, "-c", SCRIPT, mishap]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        # The child holds the output open for as long as it lives.
+        assert select.select([parent.stdout], [], [], 30)[0]
+        assert parent.stdout.read() == b""
