@@ -1,6 +1,7 @@
 """Looks over a job's text for the reasons why data comes out thin. Free of I/O, and of Arrow."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -12,6 +13,10 @@ _RECORD = re.compile(
     rb'[^\n]*?"pid":(\d{1,10})[^\n]*?"(?:coll|p2p)":"(\w+)","(coll|p2p)_sn":(\d{1,19})'
 )
 _LOG_PID = re.compile(rb":(\d{1,10}):\d+ \[\d+\] ")
+# Both give the pid and the communicator's pointer. RCCL's calls, which end in their rank, need no INIT line.
+_INFO = rb":(\d{1,10}):\d+ \[-?\d+\] NCCL INFO "
+_RANKLESS_CALL = re.compile(_INFO + rb"\w+: opCount .* comm (\S+) \[nranks=(?!.* globalrank )")
+_BINDING = re.compile(_INFO + rb"(?:\[Rank \d+\] )?(?:ncclComm\w+ )?comm (\S+) rank \d.*- Init ")
 _CPU_TIMED = re.compile(rb'_timing_source":"(?:kernel|collective)_cpu"')
 _THIN_SHARE = 0.9
 _FUTURE_S = 60.0
@@ -39,7 +44,8 @@ class JobSurvey:
     records: int = 0
     cpu_timed: int = 0
     calls: int = 0
-    bindings: int = 0
+    rankless_calls: Counter[tuple[bytes, bytes]] = field(default_factory=Counter)
+    bindings: set[tuple[bytes, bytes]] = field(default_factory=set)
     refusals: int = 0
     first_refusal: str = ""
     last_ts_us: int = 0
@@ -69,15 +75,15 @@ class JobSurvey:
 
     def add_log(self, text: bytes) -> None:
         self.calls += text.count(b": opCount ")
-        self.bindings += text.count(b"- Init ")
+        self.rankless_calls.update(_RANKLESS_CALL.findall(text))
+        self.bindings.update(_BINDING.findall(text))
         self.log_pids.update(_LOG_PID.findall(text))
 
     def findings(self, now_s: float) -> list[Finding]:
         held = [counted(self.records, "Inspector record"), counted(self.calls, "logged call")]
         found = [Finding("ok", f"{listed(held)} in {counted(len(self.paths), 'file')}.")]
         found += self._of_records(now_s) if self.records else [Finding("fault", _NO_RECORDS)]
-        if self.calls and not self.bindings:
-            found.append(Finding("fault", _NO_BINDINGS))
+        found += self._of_calls()
         if not self.log_pids:
             found.append(Finding("note", _NO_LOG))
         if self.refusals:
@@ -86,6 +92,18 @@ class JobSurvey:
                 Finding("note", f"{lines} will go to `rejects`; the first because {self.first_refusal}.")
             )
         return found
+
+    def _of_calls(self) -> list[Finding]:
+        unbound = {
+            caller: count for caller, count in self.rankless_calls.items() if caller not in self.bindings
+        }
+        if not unbound:
+            return []
+        if not self.bindings:
+            return [Finding("fault", _NO_BINDINGS)]
+        calls = counted(sum(unbound.values()), "call")
+        pids = listed(sorted({pid.decode() for pid, _ in unbound}))
+        return [Finding("note", f"{calls} of pid {pids} cannot be tied to a rank. {_LOST_BINDINGS}")]
 
     def _of_records(self, now_s: float) -> list[Finding]:
         age_s = now_s - self.last_ts_us / 1e6
@@ -127,6 +145,10 @@ _NO_RECORDS = (
 )
 _NO_BINDINGS = (
     "The calls cannot be tied to ranks, as no INIT line was logged. Set NCCL_DEBUG_SUBSYS=INIT,COLL."
+)
+_LOST_BINDINGS = (
+    "No INIT line names the communicator: the log's start is missing, or another process wrote over it. "
+    "Set NCCL_DEBUG_FILE with %h and %p."
 )
 _NO_LOG = "There is no debug log, so GPUs are named by pid, without bus ids. `laterank env` turns one on."
 _SINGLE_SLOT = (

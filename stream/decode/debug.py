@@ -24,7 +24,7 @@ from laterank.tables import SCHEMAS
 _SIGNED = ("position", "site", "ts", "count")
 _UNSIGNED = ("opcount", "sendbuff", "recvbuff")
 _UNBOUND = (
-    "No INIT line names the communicator of this call, so its rank is unknown. "
+    "Some calls have no INIT line that names their communicator, so their rank is unknown. "
     "Set NCCL_DEBUG_SUBSYS=INIT,COLL, and NCCL_DEBUG_FILE with %h and %p."
 )
 

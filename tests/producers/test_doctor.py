@@ -8,6 +8,7 @@ import yaml
 
 from laterank.cli import main
 from laterank.producers.checkup import check_settings
+from tests.support import formats
 from tests.support.tailing import START_US, call, calls, record, records
 
 
@@ -117,3 +118,12 @@ def test_a_silent_agent_in_the_store_is_a_fault(tmp_path, capsys):
     assert code == 1
     assert "Nothing has been stored from the agent on gpu-a01" in text
     assert "cannot read 2 files" in text
+
+
+def test_calls_without_init_lines_are_found_for_each_process(tmp_path, capsys):
+    bound = formats.init() + formats.call() + formats.call(pid=8, end=" task 0 globalrank 1")
+    (tmp_path / "debug.log").write_bytes(bound)
+    assert "cannot be tied" not in doctor(capsys, tmp_path)[1]
+    end = formats.info("comm 0x5500 rank 0 nranks 4 cudaDev 0 busId 26000 - Destroy COMPLETE", pid=9)
+    (tmp_path / "debug.log").write_bytes(bound + formats.call(pid=9) * 3 + end)
+    assert "3 calls of pid 9 cannot be tied to a rank" in doctor(capsys, tmp_path)[1]
