@@ -103,8 +103,19 @@ class Anchors(msgspec.Struct):
         kept = grade[old_series] <= grade[best[:known]]
         kept &= (points[:known] >= _SETTLED_POINTS) | (rarity[old_series] <= rarity[best[:known]] + 1)
         best[:known] = np.where(kept, old_series, best[:known])
+        best = _agreed(layout, best)
         # Send and Recv share no finish with a peer, so a GPU that has nothing else stands alone.
         alone = len(peers) + np.arange(len(best))
         self.series, self.group = best, distinct(np.where(facts["synchronous"][best], peers[best], alone))[1]
         moved = np.append(best[:known] != old_series, np.ones(len(best) - known, bool))
         return moved if moved.any() or not np.array_equal(self.group, old_group) else None
+
+
+def _agreed(layout: Layout, anchors: Array) -> Array:
+    """Peers that came upon different ops of one communicator first all take the commonest."""
+    gpu, comm, channel = (layout.of_series[name] for name in ("gpu", "comm", "channel"))
+    votes = np.bincount(channel[anchors], minlength=len(channel))[channel]
+    candidates = np.flatnonzero(comm == comm[anchors][gpu])
+    order = candidates[order_by(gpu[candidates], -votes[candidates], channel[candidates])]
+    agreed: Array = order[Runs(changes(gpu[order])).starts]
+    return agreed

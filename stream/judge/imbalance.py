@@ -24,6 +24,7 @@ class Imbalance(msgspec.Struct):
     # For each recent point: the GPU furthest behind, its excess, and the point's wall time.
     laggards: list[tuple[int, float, float]] = []
     heavy_points: int = 0
+    pause_us: float = 0
 
     def review(
         self,
@@ -52,6 +53,8 @@ class Imbalance(msgspec.Struct):
         )
         if is_open:
             patience_us = max(options.resolve_after_s * 1e6, options.page_after_steps * pace.step_us)
+            # One schedule of checkpoints is one incident, for as long as it costs much at all.
+            patience_us = max(patience_us, self.pause_us / least)
             if ledger.follow(
                 _CAUSE, finding.score if finding else 0, finding is not None, moment, patience_us
             ):
@@ -107,15 +110,18 @@ class Imbalance(msgspec.Struct):
         share = float(lost_us.sum() / wall_us.sum())
         if share < least * _SCORES:
             return None
+        by_gpu_us = np.bincount(gpu.astype(int), lost_us)
+        worst = int(by_gpu_us.argmax())
         pauses = (wall_us >= 1.8 * quantile(wall_us, 0.5)) & (lost_us >= _SHORTEST_PAUSE_US)
-        if lost_us[pauses].sum() > lost_us.sum() / 2:
-            kind = "checkpoints"
-            what = f"The job pauses for up to {lost_us.max() / 1e6:.0f} s for one GPU, as for a checkpoint"
-        elif late.sum() >= len(late) / 3 and len(set(gpu[late])) > 1:
-            kind, what = (
-                "rotating",
-                f"{len(set(gpu[late]))} GPUs take turns at being last, as with uneven batches",
+        if by_gpu_us[worst] > lost_us.sum() * 2 / 3 or lost_us[pauses].sum() > lost_us.sum() / 2:
+            kind, self.pause_us = "checkpoints", float(lost_us.max())
+            who = layout.name(worst) if by_gpu_us[worst] > lost_us.sum() / 2 else "one GPU or another"
+            what = (
+                f"The job pauses for up to {round(self.pause_us / 1e6, 1):g} s for {who}, as for a checkpoint"
             )
+        elif late.sum() >= len(late) / 3 and len(set(gpu[late])) > 1:
+            kind = "rotating"
+            what = f"{len(set(gpu[late]))} GPUs take turns at being last, as with uneven batches"
         else:
             return None
         return Finding(

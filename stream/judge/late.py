@@ -85,9 +85,7 @@ class LateRanks:
         own = float(pace.gpus["own"][first])
         kind = self._activity.cause_of_delay(layout, gpus)
         who = (
-            f"{len(gpus)} GPUs of {named.place.host} keep"
-            if len(gpus) > 1
-            else f"{_name(layout, first)} keeps"
+            f"{len(gpus)} GPUs of {named.place.host} keep" if len(gpus) > 1 else f"{layout.name(first)} keeps"
         )
         return Finding(
             verdict="late_rank",
@@ -108,8 +106,3 @@ class LateRanks:
             place=named.place,
             names_gpu=True,
         )
-
-
-def _name(layout: Layout, gpu: int) -> str:
-    named = layout.gpus[gpu]
-    return f"{named.place.host} pid {named.place.pid}" + (f" (GPU {named.gpu})" if named.gpu else "")

@@ -114,13 +114,10 @@ class Layout(msgspec.Struct, dict=True):
         return np.array([stages.get(gpu, -1) for gpu in range(len(self.gpus))])
 
     @cached_property
-    def waits_unmatched(self) -> Array:
-        """Whether a GPU's peers may do all their waiting for it in Send and Recv, as in an all-to-all."""
-        facts = self.of_series
-        unmatched: Array = (np.bincount(facts["gpu"], facts["p2p"]) > 0) & (
-            (self.stage < 0) | (len(self.gpus) == 2)
-        )
-        return unmatched
+    def sends(self) -> Array:
+        """Whether each GPU has Send or Recv."""
+        sends: Array = np.bincount(self.of_series["gpu"], self.of_series["p2p"]) > 0
+        return sends
 
     @cached_property
     def across_stages(self) -> Array:
@@ -143,6 +140,10 @@ class Layout(msgspec.Struct, dict=True):
 
     def per_gpu(self, series: Array, amounts: Array) -> Array:
         return np.bincount(self.of_series["gpu"][series], amounts, len(self.gpus))
+
+    def name(self, gpu: int) -> str:
+        named = self.gpus[gpu]
+        return f"{named.place.host} pid {named.place.pid}" + (f" (GPU {named.gpu})" if named.gpu else "")
 
     def suspect(self, gpu: int, score: float | None = None) -> Suspect:
         named = self.gpus[gpu]

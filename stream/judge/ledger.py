@@ -38,6 +38,7 @@ class Case(msgspec.Struct):
     document: bytes
     verdict: Verdict
     score: float
+    onset_us: int
     lost_gpu_us: float
     charged_us: int
     bad_us: int
@@ -104,7 +105,7 @@ class Ledger(msgspec.Struct):
         incident.pid, incident.gpu = (culprit.pid, culprit.gpu) if culprit else (None, None)
         document = incident.model_dump_json().encode()
         self.cases[cause] = Case(
-            document, finding.verdict, finding.score, 0, onset_us, now_us, now_us, gpus or []
+            document, finding.verdict, finding.score, onset_us, 0, onset_us, now_us, now_us, gpus or []
         )
         self.charge(moment)
         self.refresh(cause, finding, moment)

@@ -48,6 +48,8 @@ class Links:
             cost *= float(np.nan_to_num(self._pace.gpus["score"]).max()) < cost / 2
         bad = cost >= options.page_score * _COST_PART * (0.5 if is_open else 1)
         patience_us = max(options.resolve_after_s * 1e6, options.page_after_steps * self._pace.step_us)
+        if is_open:
+            cost = self._felt(cost, moment.now_us - ledger.cases[_CAUSE].onset_us)
         if not (ledger.follow(_CAUSE, cost, bad, moment, patience_us) if is_open else bad):
             return
         onset_us = int(state["good_us"][paths[proof]].min())
@@ -56,6 +58,11 @@ class Links:
             onset_us = int(state["first_us"][paths[proof]].min())
         if not is_open and moment.now_us - onset_us < self._wait_us():
             return
+        if not is_open:
+            self._paths.good_period_us = self._pace.periods_us(moment.now_us - onset_us + options.window_us)[
+                0
+            ]
+            cost = self._felt(cost, moment.now_us - onset_us)
         # Paths are seen at different moments, so those that have only begun to be slow count with the slow.
         latest = self._paths.best(1)[paths]
         slowing = slow | (self._paths.best(2)[paths] < expected * options.slow_transfer_ratio)
@@ -87,6 +94,11 @@ class Links:
         lane = state["sender"][paths] >= 0
         by_comm = np.bincount(self._layout.of_series["comm"][state["series"][paths]], share * ~lane)
         return min(float(max(by_comm.max(), share.max())), 1.0)
+
+    def _felt(self, cost: float, since_us: int) -> float:
+        """Transfers that hide behind compute cost no more than the steps have lengthened."""
+        good_us, now_us = self._paths.good_period_us, self._pace.periods_us(since_us)[1]
+        return min(cost, max(1 - good_us / now_us, cost / 10)) if good_us and now_us else cost
 
     def _groups(self, paths: Array) -> set[_Group]:
         between_hosts = self._paths.state["between_hosts"]

@@ -104,8 +104,8 @@ class Pace(msgspec.Struct):
             ops = self.anchors.channels["ops"]
             sends = ops[facts["channel"][facts["p2p"] & (facts["gpu"] == gpu)]].max(initial=0)
             per_microbatch = layout.stage[gpu] >= 0 and ops[channel] >= 0.9 * sends
-            within_steps = bool(per_microbatch or self.overlap.climbing(paused=True)[channel])
-            began = self.rhythm.observe(channel, take(rows, ours), now_us, within_steps)
+            climbing = self.overlap.climbing(paused=True)[channel]
+            began = self.rhythm.observe(channel, take(rows, ours), now_us, per_microbatch, climbing)
         if not known_us and self.rhythm.step_us > options.page_after_s * 1e6 / 2:
             self._forget(np.arange(len(self.points)))
             for past in (self.growth, self.calm):
@@ -132,6 +132,16 @@ class Pace(msgspec.Struct):
     def latest_excess(self) -> float:
         """The largest excess at the last point, or infinity before every GPU has one."""
         return float(self.history[EXCESS, :, -1].max()) if self.points.min() else math.inf
+
+    def periods_us(self, ago_us: float) -> tuple[float, float]:
+        """The anchor's mean period until so long ago, and since then. 0 where the history has none."""
+        wall_us, steps = self.history[WALL_US:, int(self.points.argmax()), ::-1]
+        ages_us = np.cumsum(wall_us)
+        until, since = (
+            float(wall_us[chosen].sum() / max(steps[chosen].sum(), 1))
+            for chosen in (ages_us - wall_us >= ago_us, ages_us <= ago_us)
+        )
+        return until, since
 
     def mean(self, row: int, points: int, gpus: Array | slice = slice(None)) -> Array:
         """A row's mean over the last points, weighted by their wall time."""
@@ -185,7 +195,7 @@ class Pace(msgspec.Struct):
         excess = np.where(proven > 0, np.maximum(excess, proven), excess)
         weak = self._lacks_peers(layout)[gpus]
         # Without a collective to match, only the gaps in the sequence show losses.
-        if weak.any() and not (self.loses_many() if self.recorded else self.coverage().mean() < 0.9):
+        if weak.any() and (self.recorded or self.coverage().mean() >= 0.9):
             slowdown = self.growth.slowdown(gpus, own, wall_us / amounts[laps.SEQ])
             # Peers that are as slow do not wait, so this stands in for their waiting too.
             excess, behind = (np.where(weak, np.fmax(each, slowdown), each) for each in (excess, behind))
@@ -215,7 +225,9 @@ class Pace(msgspec.Struct):
 
     def _score(self, layout: Layout, gpus: Array, options: StageOptions) -> None:
         wall_us, steps = self.history[WALL_US:, gpus[:: max(1, len(gpus) // 16)], -8:]
-        self.step_us = self.rhythm.step_us or quantile(wall_us[steps > 0] / steps[steps > 0], 0.45)
+        # Dump times make each point's length a little off, and a pause makes it far off.
+        usual = (steps > 0) & (wall_us <= 1.7 * steps * quantile(wall_us[steps > 0] / steps[steps > 0], 0.45))
+        self.step_us = self.rhythm.step_us or float(wall_us[usual].sum() / steps[usual].sum())
         span_us = max(options.page_after_s * 1e6, options.page_after_steps * self.step_us)
         point_us = max(options.window_us, self.step_us, options.page_after_s * 1e6 / 4)
         self.span_points = max(3, math.ceil(span_us / point_us - 0.01))
@@ -243,7 +255,11 @@ class Pace(msgspec.Struct):
         # Whoever costs time is waited for in the end, and guesses at lost records cannot distort what was
         # matched. It misses some waiting, though.
         waited_for = np.maximum(self.mean(BEHIND, points), 0) * (1.25 if self.loses_many() else 2)
-        excess = np.where(layout.waits_unmatched, excess, np.minimum(excess, waited_for))
+        if layout.sends.any():
+            # Waiting in Send and Recv is not matched, so an excess that is always there counts too.
+            steady = np.sort(self.history[EXCESS, :, -points:], axis=1)[:, points // 4]
+            waited_for = np.maximum(waited_for, 1.3 * steady * layout.sends)
+        excess = np.minimum(excess, waited_for)
         if excess.max() > _NEGLIGIBLE:
             excess -= np.minimum(excess, self._inherited(layout, excess, self.mean(HELD_UP, points)))
         if layout.stage.max() >= 1:

@@ -40,6 +40,8 @@ class Paths(msgspec.Struct):
     # [path, observation] in bytes per microsecond, newest last.
     speeds: Array = msgspec.field(default_factory=lambda: np.zeros((0, _KEPT), np.float32))
     revision: int = -1
+    # The anchor's period before transfers became slow, if they have.
+    good_period_us: float = 0
 
     def observe(
         self, layout: Layout, fastest: Columns, someone_late: bool, now_us: int, slow_ratio: float

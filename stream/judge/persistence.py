@@ -56,6 +56,9 @@ class _Span:
     def late_ones(self, gpus: Array) -> dict[int, float]:
         pace, page_score = self._pace, self._page_score
         gpus = gpus[pace.points[gpus] >= self._points]
+        if self._block_points > 1:
+            # Rank 0 is late now and then by design: it writes the checkpoints and the logs.
+            gpus = gpus[[self._layout.series[anchor].rank != 0 for anchor in pace.anchors.series[gpus]]]
         recent = self._in_blocks(gpus)[0][:, -self._blocks :]
         often = (recent >= _LATE_PART * page_score).sum(axis=1) >= self._needed
         often &= recent.mean(axis=1) >= page_score * 0.8
@@ -67,9 +70,8 @@ class _Span:
         score = savings[gpus]
         # Without its largest block, so that one long pause cannot carry the rest.
         steady = recent[:, :-1].mean(axis=1) * score / np.maximum(excess, 1e-9)
-        least = page_score * (
-            1 if self._points >= min(_FAINT_SPANS * pace.span_points, HISTORY // 2) else _CLEAR_SCORES
-        )
+        long = self._points >= min(_FAINT_SPANS * pace.score_points(), HISTORY * 3 // 4)
+        least = page_score * (1 if long else _CLEAR_SCORES**2 if pace.loses_many() else _CLEAR_SCORES)
         keep = (score >= least) & (steady >= 0.8 * page_score)
         if pace.loses_many():
             # A victim whose waiting went unrecorded looks as late as the GPU that it waited for.
@@ -127,7 +129,10 @@ class _Span:
         if self._pace.loses_many():
             # Own time then rests on guesses, so the collectives that were matched must bear it out.
             behind = np.sort(self._pace.history[BEHIND, gpus, -self._points :], axis=1)
-            agrees &= behind[:, :-1].mean(axis=1) >= 0.2 * score
+            elsewhere = self._pace.mean(BEHIND, self._points, gpus) - self._pace.mean(
+                BEHIND_PEERS, self._points, gpus
+            )
+            agrees &= (behind[:, :-1].mean(axis=1) >= 0.2 * score) & (elsewhere > -0.05 * score)
         waited_for: Array = agrees | (np.bincount(group)[group[gpus]] < 2)
         return waited_for
 

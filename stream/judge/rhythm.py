@@ -33,10 +33,10 @@ class Rhythm(msgspec.Struct):
     def step_us(self) -> int:
         return min(self.steps_us, default=0)
 
-    def observe(self, channel: int, rows: Columns, now_us: int, within_steps: bool) -> bool:
+    def observe(self, channel: int, rows: Columns, now_us: int, per_microbatch: bool, climbing: bool) -> bool:
         """Takes the anchor's rows of one window, and returns whether a step began in it.
 
-        `within_steps` says that the anchor is known to run more than once in a step.
+        The last two are signs that the anchor runs more than once in a step.
         """
         if channel != self.channel:
             self.channel, self.beats_us, self.steps_us = channel, [], []
@@ -57,6 +57,9 @@ class Rhythm(msgspec.Struct):
         if usual_us < _LEAST_BEAT_US or beats <= 0:
             return False
         self.pause_seq, self.pause_us = seq, now_us
+        # All compute during a forward pass. During one rank's checkpoint, they wait.
+        computing = quantile((rows["lap_inside_us"][whole] / np.maximum(lap_us, 1))[paused], 0.5) < 0.6
+        within_steps = per_microbatch or (climbing and computing)
         if not (_LEAST_BEATS <= beats <= _MOST_BEATS and (within_steps or self.steps_us)):
             return False
         self.steps_us = [*self.steps_us[-2:], step_us]
