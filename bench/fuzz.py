@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from laterank.frames import Frame
 from laterank.stream.decode.call_shapes import CallReader
 from laterank.stream.decode.decoder import Decoder
 from laterank.stream.decode.records import MAX_BYTES, MAX_EXEC_US, MAX_SEQ
@@ -45,6 +46,7 @@ _TOKENS = [
         b',"dump_timestamp_us":1772446501720000',
     ),
 ]
+_DISAGREE = "the fast and the careful readers disagree"
 _NUMBERS = [
     0,
     1,
@@ -146,7 +148,7 @@ def case(seed: int, corpora: Sequence[Sequence[bytes]]) -> tuple[bytes, list[int
     return text, sorted(chance.randint(0, len(text)) for _ in range(3))
 
 
-def _read_carefully(text: bytes) -> dict[str, Any]:
+def _read_carefully(frames: Sequence[Frame]) -> dict[str, Any]:
     def no_records(_: Any, block: Any, *__: Any) -> tuple[None, Any]:
         return None, block.scan(b"\n")[2] + block.base
 
@@ -154,12 +156,15 @@ def _read_carefully(text: bytes) -> dict[str, Any]:
         mock.patch.object(ShapeReader, "read", no_records),
         mock.patch.object(CallReader, "read", no_records),
     ):
-        return formats.read(text)
+        return formats.as_lists(Decoder().decode(frames))
 
 
 def check(text: bytes, cuts: Sequence[int]) -> None:
     whole = formats.read(text)
-    assert whole == _read_carefully(text), "the fast and the careful readers disagree"
+    assert whole == _read_carefully(formats.frames_of(text)), _DISAGREE
+    # The plugin's own files are hardly checked by the agent, so more damage reaches the decoder.
+    unchecked = [formats.frame_of(sifted) for sifted in formats.sift([text], plugin_only=True)]
+    assert formats.as_lists(Decoder().decode(unchecked)) == _read_carefully(unchecked), _DISAGREE
     decoder, batches = Decoder(), []
     for frame in formats.frames_of(*(text[start:end] for start, end in pairwise([0, *cuts, len(text)]))):
         batches.append(decoder.decode([frame]))

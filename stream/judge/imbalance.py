@@ -113,7 +113,10 @@ class Imbalance(msgspec.Struct):
         by_gpu_us = np.bincount(gpu.astype(int), lost_us)
         worst = int(by_gpu_us.argmax())
         pauses = (wall_us >= 1.8 * quantile(wall_us, 0.5)) & (lost_us >= _SHORTEST_PAUSE_US)
-        if by_gpu_us[worst] > lost_us.sum() * 2 / 3 or lost_us[pauses].sum() > lost_us.sum() / 2:
+        episodes = (np.diff((late & (gpu == worst)).astype(int), prepend=0) > 0).sum()
+        if (episodes >= 3 and by_gpu_us[worst] > lost_us.sum() * 2 / 3) or lost_us[
+            pauses
+        ].sum() > lost_us.sum() / 2:
             kind, self.pause_us = "checkpoints", float(lost_us.max())
             who = layout.name(worst) if by_gpu_us[worst] > lost_us.sum() / 2 else "one GPU or another"
             what = (

@@ -56,7 +56,8 @@ class Links:
         by_past = past >= siblings * 0.9
         if not by_past[proof].any():
             onset_us = int(state["first_us"][paths[proof]].min())
-        if not is_open and moment.now_us - onset_us < self._wait_us():
+        throughout = bool(slow[state["between_hosts"][paths]].all())
+        if not is_open and moment.now_us - onset_us < self._wait_us(throughout):
             return
         if not is_open:
             self._paths.good_period_us = self._pace.periods_us(moment.now_us - onset_us + options.window_us)[
@@ -82,10 +83,12 @@ class Links:
         else:
             ledger.open(_CAUSE, finding, moment)
 
-    def _wait_us(self) -> float:
+    def _wait_us(self, all_seen: bool) -> float:
         """Until every path has had its turn, also on hosts whose clocks put it into later windows."""
         point_us = max(self._pace.step_us, self._options.window_us)
-        return (self._pace.span_points + max(len(self._pace.laps.samples) - 2, 0)) * point_us
+        return (
+            self._pace.span_points + (0 if all_seen else max(len(self._pace.laps.samples) - 2, 0))
+        ) * point_us
 
     def _cost(self, paths: Array, speed: Array, expected: Array) -> float:
         """The share of wall time that the worst-hit communicator or lane spends on the slowness."""

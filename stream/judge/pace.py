@@ -94,18 +94,28 @@ class Pace(msgspec.Struct):
     def _forget(self, gpus: Array) -> None:
         self.history[:, gpus], self.points[gpus], self.gpus["score"][gpus] = 0, 0, np.nan
 
-    def _is_time_to_cut(self, layout: Layout, rows: Columns, now_us: int, options: StageOptions) -> bool:
+    def _follow_rhythm(self, layout: Layout, rows: Columns, now_us: int, options: StageOptions) -> bool:
+        """Returns whether a step of several anchors has just begun."""
         # A pipeline's last stage pauses longest.
         gpu, facts = int(layout.stage.argmax()), layout.of_series
-        channel = int(facts["channel"][self.anchors.series[gpu]])
+        anchor, ops = self.anchors.series[gpu], self.anchors.channels["ops"]
+        channel = int(facts["channel"][anchor])
+        steps = int(ops[facts["channel"][layout.across_stages]].max(initial=0))
+        if 0 < 3 * steps <= ops[channel]:
+            began = self.rhythm.observe_ender(steps, now_us, options.page_after_s * 1e6 / 2)
+            if self.rhythm.has_ender(now_us):
+                return began
         ours = np.flatnonzero(facts["channel"][rows["series"]] == channel)
-        known_us, began = self.rhythm.step_us, False
-        if len(ours) and facts["synchronous"][self.anchors.series[gpu]]:
-            ops = self.anchors.channels["ops"]
-            sends = ops[facts["channel"][facts["p2p"] & (facts["gpu"] == gpu)]].max(initial=0)
-            per_microbatch = layout.stage[gpu] >= 0 and ops[channel] >= 0.9 * sends
-            climbing = self.overlap.climbing(paused=True)[channel]
-            began = self.rhythm.observe(channel, take(rows, ours), now_us, per_microbatch, climbing)
+        if not (len(ours) and facts["synchronous"][anchor]):
+            return False
+        sends = ops[facts["channel"][facts["p2p"] & (facts["gpu"] == gpu)]].max(initial=0)
+        per_microbatch = layout.stage[gpu] >= 0 and ops[channel] >= 0.9 * sends
+        climbing = self.overlap.climbing(paused=True)[channel]
+        return self.rhythm.observe(channel, take(rows, ours), now_us, per_microbatch, climbing)
+
+    def _is_time_to_cut(self, layout: Layout, rows: Columns, now_us: int, options: StageOptions) -> bool:
+        known_us = self.rhythm.step_us
+        began = self._follow_rhythm(layout, rows, now_us, options)
         if not known_us and self.rhythm.step_us > options.page_after_s * 1e6 / 2:
             self._forget(np.arange(len(self.points)))
             for past in (self.growth, self.calm):

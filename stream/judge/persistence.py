@@ -160,16 +160,13 @@ class _Span:
         Lateness then climbs from bucket to bucket, until the peers never leave NCCL.
         """
         pace, layout = self._pace, self._layout
-        anchor = layout.series[pace.anchors.series[gpu]]
-        age_us = pace.points[gpu] * pace.history[WALL_US, gpu, -self._points :].mean()
-        from_start = (
-            pace.calm.gpus["wall_us"][gpu] < pace.history[WALL_US, gpu, -1] * 3 and age_us < _LONGEST_STEP_US
-        )
         if pace.rhythm.step_us:
             return False
+        anchor, span = layout.series[pace.anchors.series[gpu]], pace.history[:, gpu, -self._points :]
+        young = pace.points[gpu] * span[WALL_US].mean() < _LONGEST_STEP_US
+        from_start = young and pace.calm.gpus["wall_us"][gpu] < 3 * span[WALL_US].max()
         if from_start and layout.stage[gpu] >= 0 and not _has_shown_its_step(pace, layout, gpu):
             return True
-        span = pace.history[:, gpu, -self._points :]
         late_us = span[BEHIND_PEERS] * span[WALL_US] / span[STEPS]
         climbs = late_us[1:] > 1.05 * np.maximum(late_us[:-1], 0)
         saturated = (span[OWN] - span[BEHIND_PEERS] < 0.1)[1:] & (anchor.op == "AllReduce")
@@ -179,13 +176,13 @@ class _Span:
 
 
 def _has_shown_its_step(pace: Pace, layout: Layout, gpu: int) -> bool:
-    """Whether a pipeline has twice run a collective that joins stages or hosts, as those that end a step do."""
+    """Whether a pipeline has twice run a collective that joins stages or hosts, as at a step's end."""
     facts = layout.of_series
     ops, own = pace.anchors.channels["ops"][facts["channel"]], facts["gpu"] == gpu
-    enders = layout.across_stages | (facts["synchronous"] & (facts["nnodes"] > 1))
-    if pace.step_us > _QUICK_US:
-        # These may be each microbatch's, and few of them would fill the span.
-        enders &= ops < 0.9 * ops[own & facts["p2p"]].max(initial=0)
+    enders = layout.across_stages
+    # Sharded layers join hosts in every microbatch, and a few slow ones would fill the span.
+    if pace.step_us < _QUICK_US or not pace.anchors.shard_layers(layout)[gpu]:
+        enders = enders | (facts["synchronous"] & (facts["nnodes"] > 1))
     return bool(ops[enders & own if (enders & own).any() else enders].max(initial=0) >= 2)
 
 

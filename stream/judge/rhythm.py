@@ -18,14 +18,19 @@ _LEAST_PAUSE_US = 1_900_000
 # With quicker or more collectives between two pauses, those are checkpoints.
 _LEAST_BEAT_US, _MOST_BEATS = 350_000, 100
 _LEAST_BEATS = 3
+_LONGEST_STEP_US = 180_000_000
 
 
 class Rhythm(msgspec.Struct):
+    started_us: int = 0
     channel: int = -1
     beats_us: list[float] = []
     # Where the last pause ended. A job's start counts as one.
     pause_seq: int = 0
     pause_us: int = 0
+    # How often a collective between a pipeline's stages has run, and when it last did.
+    ender_seq: int = 0
+    ender_us: int = 0
     # The last few steps. Empty while the anchor's own period stands for the step.
     steps_us: list[int] = []
 
@@ -33,11 +38,24 @@ class Rhythm(msgspec.Struct):
     def step_us(self) -> int:
         return min(self.steps_us, default=0)
 
+    def observe_ender(self, seq: int, now_us: int, shortest_us: float) -> bool:
+        """Takes how far a collective that ends each step has got, and returns whether it has just run."""
+        if seq <= self.ender_seq:
+            return False
+        step_us = (now_us - (self.ender_us or self.started_us or now_us)) // (seq - self.ender_seq)
+        self.ender_seq, self.ender_us = seq, now_us
+        self.steps_us = [*self.steps_us[-2:], step_us] if shortest_us < step_us <= _LONGEST_STEP_US else []
+        return True
+
+    def has_ender(self, now_us: int) -> bool:
+        return now_us - self.ender_us <= _LONGEST_STEP_US
+
     def observe(self, channel: int, rows: Columns, now_us: int, per_microbatch: bool, climbing: bool) -> bool:
         """Takes the anchor's rows of one window, and returns whether a step began in it.
 
         The last two are signs that the anchor runs more than once in a step.
         """
+        self.started_us = self.started_us or now_us
         if channel != self.channel:
             self.channel, self.beats_us, self.steps_us = channel, [], []
             self.pause_seq, self.pause_us = int((rows["last_seq"] - rows["lap_ops"]).min()), now_us

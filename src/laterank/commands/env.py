@@ -35,7 +35,9 @@ class EnvOptions(Options):
     @classmethod
     def _one_line(cls, value: Path | str) -> Path | str:
         if not str(value).isprintable():
-            raise ValueError("it must not hold line breaks or control characters")
+            raise ValueError(
+                "it must not hold line breaks, control characters or bytes that this locale cannot read"
+            )
         return value
 
 

@@ -34,3 +34,10 @@ def test_a_long_step_is_found_among_its_buckets_and_its_laggard_is_not_paged():
 def test_waiting_out_the_bubble_in_an_unrecorded_collective_is_no_heavy_stage():
     views = simulate(gpus=16, pipeline=4, microbatches=4, scalar_sync=True, duration_s=40)
     assert [job["verdict"] for job in views["jobs"]] == ["healthy"]
+
+
+def test_slow_transfers_cost_only_what_compute_does_not_hide():
+    spec = {"gpus": 16, "gradients": "overlap", "layers": 8, "duration_s": 70}
+    spec |= {"fault": "slow_fabric", "factor": 3, "onset_s": 24}
+    [page] = simulate(**spec).pages()
+    assert page["score"] == pytest.approx(ground_truth(JobSpec(**spec)).lost_share, abs=0.02)

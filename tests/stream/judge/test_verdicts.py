@@ -140,3 +140,11 @@ def test_never_healthy_while_blind(spec, advice):
     [job] = simulate(**spec)["jobs"]
     assert job["verdict"] == "insufficient_data"
     assert advice in job["missing"]
+
+
+@pytest.mark.parametrize(("every_steps", "pause_s"), [(10, 2), (20, 2), (400, 30)])
+def test_rank_0s_checkpoints_are_one_imbalance_that_names_it_however_often_they_come(every_steps, pause_s):
+    pauses = {"disturbances": ["rank0_checkpoints"], "pause_every_s": every_steps / 2, "pause_s": pause_s}
+    [incident] = simulate(batch_s=20, duration_s=max(100, 2 * every_steps), **pauses)["incidents"]
+    assert (incident["verdict"], evidence(incident)["kind"]) == ("imbalance", "checkpoints")
+    assert "for sim-01 pid" in incident["summary"]
