@@ -30,7 +30,8 @@ HOSTS = ["sim-01", "sim-02", "sim-03"]
 LATE_JOB, CLOCK_JOB = "late-node", "wrong-clock"
 _JOB_S = 30
 _SOURCE_TIMEOUT_S = 30
-_WORKER_FLAGS = ["--checkpoint-s=2", f"--source-timeout-s={_SOURCE_TIMEOUT_S}"]
+# No agent can see a played job's processes exit. Its silence would be `no_data`, where `run` sees it end.
+_WORKER_FLAGS = ["--checkpoint-s=2", "--stall-after-s=3600", f"--source-timeout-s={_SOURCE_TIMEOUT_S}"]
 
 
 def _spec(seed: int, **changes: object) -> JobSpec:

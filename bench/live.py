@@ -19,7 +19,8 @@ from laterank.producers.simulator.truth import Truth
 from tests.support.fleet import Fleet, Service
 from tests.support.kafka import LocalKafka, delete_topics
 
-JOB_PATTERN = "--job-pattern=/jobs/([^/]+)/"
+JOB_REGEX = "/jobs/([^/]+)/"
+JOB_PATTERN = f"--job-pattern={JOB_REGEX}"
 _TIMESTAMP = re.compile(rb'(?<="dump_timestamp_us":)\d+')
 _HOST = re.compile(r"sim-\d+")
 
@@ -78,7 +79,8 @@ class Playback:
 
     def agent(self, fleet: Fleet, host: str, *flags: str) -> Service:
         (self._nodes / host).mkdir(parents=True, exist_ok=True)
-        return fleet.agent(self._nodes / host, f"--node={host}", JOB_PATTERN, "--no-health", *flags)
+        # Under the host's name, it would take any process of this machine with the same pid for the writer.
+        return fleet.agent(self._nodes / host, JOB_PATTERN, "--no-health", *flags)
 
     def add(
         self,

@@ -13,8 +13,6 @@ from laterank.producers.simulator.files import write_job
 from laterank.producers.simulator.spec import JobSpec
 
 RECORDS_PER_GPU_S = 100
-JOB_REGEX = "/jobs/([^/]+)/"
-JOB_PATTERN = f"--job-pattern={JOB_REGEX}"
 
 THREE_D = {"tensor": 4, "pipeline": 2, "gradients": "zero", "layers": 4, "microbatches": 4}
 # Each job's share of the records, and its layout.

@@ -5,9 +5,10 @@ import tempfile
 from pathlib import Path
 
 from bench import costs
+from bench.live import JOB_PATTERN, JOB_REGEX
 from bench.speed import inputs
 from bench.speed.figures import Figures
-from bench.speed.inputs import JOB_PATTERN, Files
+from bench.speed.inputs import Files
 from laterank.sinks.options import StoreOptions
 from laterank.sinks.store import open_store
 
@@ -46,7 +47,7 @@ def compare_plain(figures: Figures, plain: Files, rounds: int) -> costs.Cost:
 
 def show_stages(figures: Figures, plain: Files) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        output = costs.measure("bench.speed.stages", plain.folder, f"{folder}/db", inputs.JOB_REGEX).output
+        output = costs.measure("bench.speed.stages", plain.folder, f"{folder}/db", JOB_REGEX).output
     for stage, cpu_s in json.loads(output).items():
         figures.rate(f"  {stage} ({cpu_s:.2f} s)", plain.records, cpu_s)
 

@@ -8,8 +8,9 @@ from confluent_kafka import Producer
 from confluent_kafka.admin import NewTopic
 
 from bench import costs
+from bench.live import JOB_PATTERN
 from bench.speed.figures import Figures
-from bench.speed.inputs import JOB_PATTERN, Files
+from bench.speed.inputs import Files
 from bench.speed.traffic import Traffic
 from laterank.kafka import partition_of
 from laterank.wire import encode_frame

@@ -36,6 +36,8 @@ LEAST_COVERAGE = 0.2
 _NEGLIGIBLE = 0.02
 _ENOUGH_STEPS = 8
 _MOST_COUNTINGS = 8
+# Victims' excesses differ by about this factor, and so does a baseline from half the records by this share.
+_VICTIMS_SPREAD, _LOSSY_GROWTH_ERROR = 1.25, 0.08
 
 
 class Pace(msgspec.Struct):
@@ -105,13 +107,17 @@ class Pace(msgspec.Struct):
             began = self.rhythm.observe_ender(steps, now_us, options.page_after_s * 1e6 / 2)
             if self.rhythm.has_ender(now_us):
                 return began
+        sharded = self.anchors.shard_layers(layout)[gpu]
+        if sharded:
+            # Layers are gathered all through a step, but their gradients pause.
+            channel = int(facts["channel"][facts["scatters"] & (facts["comm"] == facts["comm"][anchor])][0])
         ours = np.flatnonzero(facts["channel"][rows["series"]] == channel)
         if not (len(ours) and facts["synchronous"][anchor]):
             return False
         sends = ops[facts["channel"][facts["p2p"] & (facts["gpu"] == gpu)]].max(initial=0)
         per_microbatch = layout.stage[gpu] >= 0 and ops[channel] >= 0.9 * sends
         climbing = self.overlap.climbing(paused=True)[channel]
-        return self.rhythm.observe(channel, take(rows, ours), now_us, per_microbatch, climbing)
+        return self.rhythm.observe(channel, take(rows, ours), now_us, per_microbatch or sharded, climbing)
 
     def _is_time_to_cut(self, layout: Layout, rows: Columns, now_us: int, options: StageOptions) -> bool:
         known_us = self.rhythm.step_us
@@ -207,6 +213,7 @@ class Pace(msgspec.Struct):
         # Without a collective to match, only the gaps in the sequence show losses.
         if weak.any() and (self.recorded or self.coverage().mean() >= 0.9):
             slowdown = self.growth.slowdown(gpus, own, wall_us / amounts[laps.SEQ])
+            slowdown -= _LOSSY_GROWTH_ERROR * self.loses_many()
             # Peers that are as slow do not wait, so this stands in for their waiting too.
             excess, behind = (np.where(weak, np.fmax(each, slowdown), each) for each in (excess, behind))
         point = [
@@ -299,7 +306,7 @@ class Pace(msgspec.Struct):
         # Beside a far worse GPU that it mostly waits for, a small excess is an error of measurement.
         dwarfed = (excess < 0.3 * worst) & (held_up > 0.5 * worst)
         amplified = _MOST_COUNTINGS * np.maximum(held_up - 0.1 * excess - 0.004, 0)
-        return np.where(dwarfed, excess, np.minimum(shared, amplified))
+        return np.where(dwarfed, excess, np.minimum(shared * _VICTIMS_SPREAD, amplified))
 
     def stage_own(self, layout: Layout) -> Array:
         """For each GPU, the share of own time that its pipeline stage needs.

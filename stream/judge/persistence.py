@@ -14,8 +14,6 @@ from laterank.stream.judge.quantiles import TYPICAL, group_quantile, quantile
 _LATE_PART = 0.4
 # Standard deviations by which a score must stand out. A fleet makes millions of such tests a day.
 _SIGMAS = 5.5
-# Lost records are the noise then. Few GPUs are waited for in the collectives that were matched, too.
-_CONFIRMED_SIGMAS = 4.0
 # The chance, over all GPUs, that the job's ordinary spikes line up like this.
 _CHANCE = 1e-5
 # A delay may come at one spot of a step that spans several points: then blocks of points are tested.
@@ -23,6 +21,7 @@ _BLOCK_POINTS = (2, 3, 4)
 # How long a job's first step is given the benefit of the doubt.
 _LONGEST_STEP_US = 180e6
 _QUICK_US = 200_000
+_LAYERS_IN_STEP, _BUCKETS_IN_STEP = 40, 9
 # A score under this many times the threshold must last this many times as long.
 _CLEAR_SCORES, _FAINT_SPANS = 1.4, 3
 
@@ -77,7 +76,7 @@ class _Span:
             # A victim whose waiting went unrecorded looks as late as the GPU that it waited for.
             keep &= score >= pace.anchors.worst_partner(self._layout, savings)[gpus]
         if keep.any():
-            keep &= self._stands_out(gpus, excess, recent) & self._is_waited_for(gpus, score)
+            keep &= self._stands_out(excess, recent) & self._is_waited_for(gpus, score)
         return {
             gpu: value
             for gpu, value in zip(gpus[keep].tolist(), score[keep].tolist(), strict=True)
@@ -96,7 +95,7 @@ class _Span:
             excess = excess / np.maximum(wall_us, 1)
         return excess, wall_us > 0
 
-    def _stands_out(self, gpus: Array, excess: Array, recent: Array) -> Array:
+    def _stands_out(self, excess: Array, recent: Array) -> Array:
         pace = self._pace
         scored = np.flatnonzero(pace.points >= self._points)
         usual = max(0.0, quantile(pace.mean(EXCESS, self._points, scored), TYPICAL)) if len(scored) > 2 else 0
@@ -110,9 +109,7 @@ class _Span:
             noise = self._noise_in_time
         # The lowest block may hold the onset, which is no noise.
         own_noise = recent[:, 1:].std(axis=1, ddof=1) / math.sqrt(self._blocks)
-        confirmed = pace.loses_many() & (pace.mean(BEHIND, self._points, gpus) >= np.maximum(excess / 2, 0.1))
-        sigmas = np.where(confirmed, _CONFIRMED_SIGMAS, _SIGMAS)
-        stands_out: Array = excess - usual >= sigmas * np.maximum(noise, own_noise / 2)
+        stands_out: Array = excess - usual >= _SIGMAS * np.maximum(noise, own_noise / 2)
         return stands_out
 
     @cached_property
@@ -154,6 +151,17 @@ class _Span:
         longest_turn = int((edges[1::2] - edges[::2]).max(initial=0))
         return longest_turn >= 3 and int(late[gpu].sum()) < min(2.5 * longest_turn, late.shape[1])
 
+    def _is_early(self, gpu: int) -> bool:
+        """Whether a slow anchor has run no more often than it might in a single step."""
+        pace, layout = self._pace, self._layout
+        facts, anchor = layout.of_series, pace.anchors.series[gpu]
+        ops = pace.anchors.channels["ops"][facts["channel"][anchor]]
+        only_gathers = (
+            facts["gathers"][anchor] and not facts["scatters"][facts["comm"] == facts["comm"][anchor]].any()
+        )
+        sharded = only_gathers or pace.anchors.shard_layers(layout)[gpu]
+        return bool(ops < (_LAYERS_IN_STEP if sharded else _BUCKETS_IN_STEP))
+
     def _may_be_one_step(self, gpu: int) -> bool:
         """Whether the span may lie within one long backward pass, whose gradients go out in buckets.
 
@@ -164,8 +172,10 @@ class _Span:
             return False
         anchor, span = layout.series[pace.anchors.series[gpu]], pace.history[:, gpu, -self._points :]
         young = pace.points[gpu] * span[WALL_US].mean() < _LONGEST_STEP_US
-        from_start = young and pace.calm.gpus["wall_us"][gpu] < 3 * span[WALL_US].max()
+        from_start = young and pace.calm.gpus["wall_us"][gpu] < 3 * pace.history[WALL_US, gpu].max()
         if from_start and layout.stage[gpu] >= 0 and not _has_shown_its_step(pace, layout, gpu):
+            return True
+        if from_start and pace.step_us > _QUICK_US and self._is_early(gpu):
             return True
         late_us = span[BEHIND_PEERS] * span[WALL_US] / span[STEPS]
         climbs = late_us[1:] > 1.05 * np.maximum(late_us[:-1], 0)

@@ -50,10 +50,10 @@ class Rhythm(msgspec.Struct):
     def has_ender(self, now_us: int) -> bool:
         return now_us - self.ender_us <= _LONGEST_STEP_US
 
-    def observe(self, channel: int, rows: Columns, now_us: int, per_microbatch: bool, climbing: bool) -> bool:
+    def observe(self, channel: int, rows: Columns, now_us: int, within_steps: bool, climbing: bool) -> bool:
         """Takes the anchor's rows of one window, and returns whether a step began in it.
 
-        The last two are signs that the anchor runs more than once in a step.
+        `within_steps` says that it runs more than once in a step, and `climbing` is a sign of that.
         """
         self.started_us = self.started_us or now_us
         if channel != self.channel:
@@ -77,7 +77,7 @@ class Rhythm(msgspec.Struct):
         self.pause_seq, self.pause_us = seq, now_us
         # All compute during a forward pass. During one rank's checkpoint, they wait.
         computing = quantile((rows["lap_inside_us"][whole] / np.maximum(lap_us, 1))[paused], 0.5) < 0.6
-        within_steps = per_microbatch or (climbing and computing)
+        within_steps |= climbing and computing
         if not (_LEAST_BEATS <= beats <= _MOST_BEATS and (within_steps or self.steps_us)):
             return False
         self.steps_us = [*self.steps_us[-2:], step_us]
