@@ -11,7 +11,7 @@ import numpy as np
 from laterank.stream.columns import Array, Columns, Runs, changes, distinct, extend, no_ints, order_by
 from laterank.stream.judge.layout import Layout
 
-_CHANNEL_STATE = {"ops": 0, "bytes": 0, "records": 0, "seen_us": 0, "longest_gap_us": 0}
+_CHANNEL_STATE = {"ops": 0, "bytes": 0, "records": 0, "first_us": 2**62, "seen_us": 0, "longest_gap_us": 0}
 # Smaller collectives carry a loss or a flag, and often not in every step.
 _PAYLOAD_BYTES = 1 << 20
 # After this many points a GPU keeps its anchor, lest a checkpoint's rare collective take over.
@@ -43,6 +43,7 @@ class Anchors(msgspec.Struct):
         gap_us = (now_us - state["seen_us"]) * ((ops > 0) & (state["ops"] > 0))
         state["longest_gap_us"] = np.maximum(state["longest_gap_us"], gap_us)
         state["ops"] += ops
+        np.minimum.at(state["first_us"], active, rows["first_us"])
         state["seen_us"][active] = now_us
 
         unfit = now_us - state["seen_us"] > 3 * np.maximum(state["longest_gap_us"], window_us)

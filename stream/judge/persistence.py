@@ -20,8 +20,9 @@ _CHANCE = 1e-5
 _BLOCK_POINTS = (2, 3, 4)
 # How long a job's first step is given the benefit of the doubt.
 _LONGEST_STEP_US = 180e6
-_QUICK_US = 200_000
-_LAYERS_IN_STEP, _BUCKETS_IN_STEP = 40, 9
+# Periods of an anchor, and how often it may run in one step that is longer than a span.
+_QUICK_US, _SLOW_US = 200_000, 2_000_000
+_LAYERS_IN_STEP, _BUCKETS_IN_STEP = 100, 9
 # A score under this many times the threshold must last this many times as long.
 _CLEAR_SCORES, _FAINT_SPANS = 1.4, 3
 
@@ -152,15 +153,18 @@ class _Span:
         return longest_turn >= 3 and int(late[gpu].sum()) < min(2.5 * longest_turn, late.shape[1])
 
     def _is_early(self, gpu: int) -> bool:
-        """Whether a slow anchor has run no more often than it might in a single step."""
-        pace, layout = self._pace, self._layout
-        facts, anchor = layout.of_series, pace.anchors.series[gpu]
-        ops = pace.anchors.channels["ops"][facts["channel"][anchor]]
-        only_gathers = (
-            facts["gathers"][anchor] and not facts["scatters"][facts["comm"] == facts["comm"][anchor]].any()
-        )
-        sharded = only_gathers or pace.anchors.shard_layers(layout)[gpu]
-        return bool(ops < (_LAYERS_IN_STEP if sharded else _BUCKETS_IN_STEP))
+        """Whether a job with a slow anchor may still be in its first steps."""
+        pace, facts = self._pace, self._layout.of_series
+        anchor, channels = pace.anchors.series[gpu], pace.anchors.channels
+        channel = facts["channel"][anchor]
+        scatters = facts["channel"][facts["scatters"] & (facts["comm"] == facts["comm"][anchor])]
+        if facts["gathers"][anchor] and not len(scatters):
+            return bool(channels["ops"][channel] < _LAYERS_IN_STEP)
+        if pace.anchors.shard_layers(self._layout)[gpu]:
+            # The first gradients came after a forward pass, which is a third of a step.
+            started_us = channels["first_us"].min()
+            return bool(pace.cut_us - started_us < 8 * (channels["first_us"][scatters[0]] - started_us))
+        return bool(pace.step_us > _SLOW_US and channels["ops"][channel] < _BUCKETS_IN_STEP)
 
     def _may_be_one_step(self, gpu: int) -> bool:
         """Whether the span may lie within one long backward pass, whose gradients go out in buckets.
