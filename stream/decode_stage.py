@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from laterank.frames import END_US, Frame, JobMark
+from laterank.frames import END_US, Frame, FrameHeader, JobMark
 from laterank.stream import sightings, snapshots
 from laterank.stream.agent_rows import Agents
 from laterank.stream.columns import Backlog, Columns, Runs, changes, length, order_by, take, to_arrow
@@ -31,6 +31,8 @@ _LONGEST_US, _LARGEST_BYTES = 2**36, 2**44
 class _Source(msgspec.Struct):
     progress: JobProgress
     heard_ms: int
+    # The latest of its frames' times, by the tailer's clock.
+    read_at_us: int
 
 
 class _Job(msgspec.Struct):
@@ -118,13 +120,13 @@ class DecodeStage:
         for chunk in header.chunks:
             if chunk.job not in self._state.jobs or header.agent not in self._state.jobs[chunk.job].sources:
                 # A split frame's marks come last. Until then its data must hold the job's windows.
-                self._hear(header.agent, JobMark(job=chunk.job, event_us=0), appended_ms)
+                self._hear(header, JobMark(job=chunk.job, event_us=0), appended_ms)
         for mark in header.marks:
-            self._hear(header.agent, mark, appended_ms)
+            self._hear(header, mark, appended_ms)
             if (mark.alive or mark.exited) and mark.event_us is not None:
                 notes[mark.job].pulses.append(Pulse(mark.event_us, mark.alive, mark.exited))
 
-    def _hear(self, agent: str, mark: JobMark, appended_ms: int) -> None:
+    def _hear(self, header: FrameHeader, mark: JobMark, appended_ms: int) -> None:
         elapsed_ms = self._state.watch.elapsed_ms
         job = self._state.jobs.get(mark.job) or self._state.jobs.setdefault(mark.job, _Job())
         self._state.ended_ms.pop(mark.job, None)
@@ -132,12 +134,15 @@ class DecodeStage:
             # The first tailer back from an outage gives the others time to follow.
             for source in job.sources.values():
                 source.heard_ms = elapsed_ms
-        earlier = job.sources.get(agent)
+        earlier = job.sources.get(header.agent)
+        if earlier and mark.event_us is None and header.read_at_us < earlier.read_at_us:
+            return  # Sent again, from before the first record. It would let go of the open windows.
         caught_up_ms = appended_ms if mark.caught_up else earlier.progress.caught_up_ms if earlier else None
         if not mark.caught_up and caught_up_ms and appended_ms - caught_up_ms > self._timeout_ms:
             caught_up_ms = None
         event_us = NO_RECORDS_US if mark.event_us is None else max(min(mark.event_us, END_US), 0)
-        job.sources[agent] = _Source(JobProgress(event_us, caught_up_ms), elapsed_ms)
+        read_at_us = max(header.read_at_us, earlier.read_at_us if earlier else 0)
+        job.sources[header.agent] = _Source(JobProgress(event_us, caught_up_ms), elapsed_ms, read_at_us)
 
     def _progress(self, job: _Job, clock_ms: int) -> JobProgress:
         sources = []

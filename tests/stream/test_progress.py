@@ -138,3 +138,13 @@ def test_a_live_source_that_has_found_a_new_file_is_no_slow_clock():
     now_ms = 1_800_000_000_000
     sources = [JobProgress(now_ms * 1000, now_ms), JobProgress(0, now_ms - 500)]
     assert slowest(sources, now_ms).event_us == 0
+
+
+def test_a_frame_from_before_the_first_record_closes_no_window_when_it_is_sent_again():
+    fleet = Partitioned(2)
+    run(fleet, range(7))
+    logs_only = [JobMark(job="job", event_us=None)]
+    resent = {n: [Frame(FrameHeader(agent=f"agent{n}", read_at_us=0, marks=logs_only), b"")] for n in (0, 1)}
+    fleet.tick(7.5, resent)
+    run(fleet, range(7, 12))
+    assert {row["ops"] for row in fleet.views["rank_windows"]} == {8}
