@@ -1,6 +1,5 @@
 """Delivery from a real store to real receivers, one step at a time, on a clock that the test moves."""
 
-import itertools
 import json
 import shlex
 import threading
@@ -9,88 +8,13 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from laterank.cli import main
-from laterank.errors import BadInput, Unavailable
-from laterank.sinks.alerts.notifier import Notifier, delivering
+from laterank.errors import BadInput
+from laterank.sinks.alerts.notifier import delivering
 from laterank.sinks.alerts.silences import active_silences, add_silence, remove_silence
-from laterank.sinks.options import AlertOptions, StoreOptions
-from laterank.sinks.store import open_store
-from tests.support.data import ROOT
+from laterank.sinks.options import AlertOptions
+from tests.support.notifier import HOUR, Service, told
 from tests.support.receivers import Alertmanager, Hook
-from tests.support.store import put
 from tests.support.waiting import free_port, wait_until
-
-HOUR = timedelta(hours=1)
-_versions = itertools.count()
-
-
-@pytest.fixture(scope="module")
-def shared_store(tmp_path_factory):
-    with open_store(StoreOptions(db=str(tmp_path_factory.mktemp("db"))), create=True) as store:
-        yield store
-
-
-@pytest.fixture
-def store(shared_store):
-    for table in ("incidents", "agents", "silences", "deliveries", "scores"):
-        shared_store.execute(f"TRUNCATE TABLE stored_{table}")
-    return shared_store
-
-
-@pytest.fixture
-def hook():
-    with Hook() as receiver:
-        yield receiver
-
-
-class Service:
-    def __init__(self, store, **options):
-        self.store, self.options, self.now = store, AlertOptions(**options), datetime.now(UTC)
-        self.restart()
-
-    def restart(self):
-        self.notifier = Notifier(self.store, self.options, lambda: self.now)
-
-    def incident(self, **columns):
-        suspect = {"host": "gpu-7", "node": "n7", "pid": 42, "gpu": "0000:1b:00.0", "score": 0.25}
-        row = suspect | {
-            "id": "i1",
-            "job": "llm",
-            "verdict": "late_rank",
-            "pages": True,
-            "suspects": [suspect],
-        }
-        row |= {
-            "summary": "One GPU is late.",
-            "gpu_hours_per_hour": 64.0,
-            "labels": '{"rack.id":"r1","job":"x"}',
-        }
-        row |= dict.fromkeys(("onset_at", "opened_at", "updated_at"), self.now) | {"version": next(_versions)}
-        put(self.store, "incidents", row | columns)
-
-    def resolve(self, resolution="recovered", **columns):
-        self.incident(resolved_at=self.now, resolution=resolution, **columns)
-
-    def agent(self, name, state, **columns):
-        row = {"agent": name, "node": name, "state": state, "last_seen": self.now, "updated_at": self.now}
-        put(self.store, "agents", row | columns)
-
-    def step(self, after_s=0):
-        """Returns the failures."""
-        self.now += timedelta(seconds=after_s)
-        self.notifier.run_rules()
-        self.notifier.watch()
-        failures = []
-        for receiver in self.notifier.receivers:
-            try:
-                self.notifier.deliver(receiver)
-            except Unavailable as error:
-                failures.append(error)
-        self.notifier.save()
-        return failures
-
-
-def told(hook):
-    return [(body["id"], body["status"]) for body in hook.bodies]
 
 
 def test_an_incident_is_told_once_and_resolved_once_across_restarts(store, hook):
@@ -314,60 +238,6 @@ def test_an_incident_that_ends_for_lack_of_data_is_not_good_news(store, hook):
     service.step(1)
     service.step(3600)
     assert told(hook)[1:] == [("i1", "resolved"), ("job:i1", "firing"), ("job:i1", "resolved")]
-
-
-def test_a_rule_fires_for_each_row_while_it_is_returned(store, hook, tmp_path):
-    rule = """-- A GPU is slightly late.
--- param above=0.02: the score
-SELECT host, pid, score FROM scores WHERE score > {above:Float64};"""
-    (tmp_path / "Slightly.sql").write_text(rule, "utf-16")
-    service = Service(store, webhook=[hook.url], alert_rule=[tmp_path])
-    for version, score in enumerate([0.03, 0.04, 0.01, 0.03]):
-        put(store, "scores", {"host": "h", "score": score, "version": version})
-        service.step(1)
-        service.restart()
-    assert [body["status"] for body in hook.bodies] == ["firing", "resolved", "firing"]
-    assert hook.bodies[0]["labels"] == {
-        "alertname": "Slightly",
-        "severity": "warning",
-        "host": "h",
-        "pid": "1",
-    }
-    assert hook.bodies[0]["annotations"] == {"summary": "A GPU is slightly late.", "score": "0.03"}
-    service.options = AlertOptions(webhook=[hook.url])
-    service.restart()
-    service.step(1)
-    assert hook.bodies[3]["status"] == "resolved"
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("SELECT number FROM system.numbers", "more than 1000 rows"),
-        ("SELECT unhex('ff') AS a", "cannot be read"),
-    ],
-)
-def test_a_rule_that_fails_says_so(store, hook, tmp_path, text, cause):
-    (tmp_path / "flood.sql").write_text(text)
-    Service(store, webhook=[hook.url], alert_rule=[tmp_path]).step()
-    assert told(hook) == [("rule-failed:flood", "firing")]
-    assert cause in hook.bodies[0]["annotations"]["summary"]
-
-
-def test_the_manuals_rule_works(store, hook, tmp_path):
-    (tmp_path / "a.sql").write_text((ROOT / "docs/alerts.md").read_text().split("```sql")[1].split("```")[0])
-    service = Service(store, webhook=[hook.url], alert_rule=[tmp_path])
-    service.agent("n1", "running", unreadable_files=2, labels='{"rack":"r1"}')
-    service.step()
-    assert hook.bodies[0]["labels"] == {"alertname": "a", "severity": "warning", "node": "n1", "rack": "r1"}
-
-
-@pytest.mark.parametrize("text", ["DROP VIEW jobs", "SELECT nonesuch FROM jobs", "SELECT {a:Int8}", ""])
-def test_a_wrong_rule_is_refused_at_the_start(store, hook, tmp_path, text):
-    (tmp_path / "wrong.sql").write_text(text)
-    options = AlertOptions(webhook=[hook.url], alert_rule=[tmp_path])
-    with pytest.raises(BadInput, match=r"alert rule .*wrong"), delivering(store, options):
-        pass
 
 
 def test_no_message_shows_a_receivers_secret(store, hook):
