@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator
-from datetime import UTC
+from datetime import UTC, datetime, timedelta
 from typing import IO, Any
 
 import pyarrow as pa
@@ -10,6 +10,8 @@ import pyarrow as pa
 from laterank.tables import NAME
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_UNIT_NS = {"s": 10**9, "ms": 10**6, "us": 1000, "ns": 1}
 
 
 def conform(rows: pa.Table, schema: pa.Schema) -> pa.Table:
@@ -47,9 +49,12 @@ def to_stream(rows: pa.Table) -> bytes:
 
 def _values(column: pa.ChunkedArray) -> list[Any]:
     if pa.types.is_timestamp(column.type):
-        # Given a time zone, pyarrow imports pandas, which takes longer than most commands do.
-        times = column.cast(pa.timestamp("us"), safe=False).to_pylist()
-        return [time and time.replace(tzinfo=UTC) for time in times]
+        # pyarrow's own conversions import pandas or its compute module, which take longer than most queries.
+        ns = _UNIT_NS[column.type.unit]
+        counts = (count for chunk in column.chunks for count in chunk.view(pa.int64()).to_pylist())
+        return [
+            None if count is None else _EPOCH + timedelta(microseconds=count * ns // 1000) for count in counts
+        ]
     values: list[Any] = column.to_pylist(maps_as_pydicts="lossy")
     return values
 

@@ -102,6 +102,10 @@ def parameter_types(sql: str) -> dict[str, str]:
     return {token["name"]: token["type"] for token in _tokens(sql) if token["name"]}
 
 
+def _is_plain(value: object) -> bool:
+    return type(value) is int or (type(value) is str and bool(re.fullmatch(r"[\w.:/-]*", value, re.ASCII)))
+
+
 def bind(sql: str, parameters: Mapping[str, Any]) -> dict[str, str]:
     """The statement's `{name:Type}` parameters, in the text form that the engine reads."""
     bound = {}
@@ -113,6 +117,8 @@ def bind(sql: str, parameters: Mapping[str, Any]) -> dict[str, str]:
             bound[name] = value.astimezone(UTC).replace(tzinfo=None).isoformat(" ", "microseconds")
         elif isinstance(value, str) and not _TEXT_TYPE.match(kind):
             bound[name] = value  # Already a literal, such as ['a', 'b'] from the command line.
+        elif _is_plain(value) or (type(value) is list and all(map(_is_plain, value))):
+            bound[name] = str(value)  # Nothing to escape, which spares importing the client.
         else:
             from clickhouse_connect.driver.binding import format_bind_value
 
