@@ -114,9 +114,8 @@ class Imbalance(msgspec.Struct):
         worst = int(by_gpu_us.argmax())
         pauses = (wall_us >= 1.8 * quantile(wall_us, 0.5)) & (lost_us >= _SHORTEST_PAUSE_US)
         episodes = (np.diff((late & (gpu == worst)).astype(int), prepend=0) > 0).sum()
-        if (episodes >= 3 and by_gpu_us[worst] > lost_us.sum() * 2 / 3) or lost_us[
-            pauses
-        ].sum() > lost_us.sum() / 2:
+        one_gpu_repeats = episodes >= 3 and by_gpu_us[worst] > lost_us.sum() * 2 / 3
+        if one_gpu_repeats or lost_us[pauses].sum() > lost_us.sum() / 2:
             kind, self.pause_us = "checkpoints", float(lost_us.max())
             who = layout.name(worst) if by_gpu_us[worst] > lost_us.sum() / 2 else "one GPU or another"
             what = (

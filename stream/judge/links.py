@@ -60,9 +60,8 @@ class Links:
         if not is_open and moment.now_us - onset_us < self._wait_us(throughout):
             return
         if not is_open:
-            self._paths.good_period_us = self._pace.periods_us(moment.now_us - onset_us + options.window_us)[
-                0
-            ]
+            before_onset_us = moment.now_us - onset_us + options.window_us
+            self._paths.good_period_us, _ = self._pace.periods_us(before_onset_us)
             cost = self._felt(cost, moment.now_us - onset_us)
         # Paths are seen at different moments, so those that have only begun to be slow count with the slow.
         latest = self._paths.best(1)[paths]
@@ -86,9 +85,8 @@ class Links:
     def _wait_us(self, all_seen: bool) -> float:
         """Until every path has had its turn, also on hosts whose clocks put it into later windows."""
         point_us = max(self._pace.step_us, self._options.window_us)
-        return (
-            self._pace.span_points + (0 if all_seen else max(len(self._pace.laps.samples) - 2, 0))
-        ) * point_us
+        skewed_points = 0 if all_seen else max(len(self._pace.laps.samples) - 2, 0)
+        return (self._pace.span_points + skewed_points) * point_us
 
     def _cost(self, paths: Array, speed: Array, expected: Array) -> float:
         """The share of wall time that the worst-hit communicator or lane spends on the slowness."""

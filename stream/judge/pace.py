@@ -25,7 +25,6 @@ _GPU_STATE = {
     "seen_us": 0,
     "score": math.nan,
     "own": math.nan,
-    "point_us": 0,
     "records": 0.0,
     "expected": 0.0,
 }
@@ -89,7 +88,7 @@ class Pace(msgspec.Struct):
         gpus: Array = cut[timed]
         amounts = amounts[:, timed]
         if len(gpus):
-            self._add_points(layout, gpus, amounts, now_us)
+            self._add_points(layout, gpus, amounts)
             self._score(layout, gpus, options)
         return gpus
 
@@ -191,7 +190,7 @@ class Pace(msgspec.Struct):
         most_samples = int((options.max_skew_s * 1e6 + 2 * self.rhythm.step_us) / options.window_us) + 16
         self.laps.add(amounts, gpu[ticks], rows["last_seq"][ticks], rows["lap_ops"][ticks], most_samples)
 
-    def _add_points(self, layout: Layout, gpus: Array, amounts: Array, now_us: int) -> None:
+    def _add_points(self, layout: Layout, gpus: Array, amounts: Array) -> None:
         group = self.anchors.group[gpus]
         # The members share their wall time. One value for all keeps the dump threads' jitter out.
         wall_us = group_quantile(group, amounts[laps.WALL], 0.5)
@@ -229,7 +228,6 @@ class Pace(msgspec.Struct):
             [self.history[:, gpus, 1:], np.array(point)[:, :, None]], axis=2
         )
         self.points[gpus] += 1
-        self.gpus["point_us"][gpus] = now_us
 
     def _lacks_peers(self, layout: Layout) -> Array:
         """Whether a GPU has no peers, or only some that a slow host would slow with it."""

@@ -88,10 +88,8 @@ class Paths(msgspec.Struct):
     def expected(self, paths: Array, observations: int) -> tuple[Array, Array]:
         """Each path's speed in the job's past and its siblings' speed, 0 where there is none."""
         # From a while ago, as a sibling may be the first to come out of a slow start.
-        state, best = (
-            self.state,
-            self.speeds[paths, -2 * observations : -observations // 2].max(axis=1, initial=0),
-        )
+        best = self.speeds[paths, -2 * observations : -observations // 2].max(axis=1, initial=0)
+        state = self.state
         past = state["past"][paths] * (state["past_count"][paths] >= _LEAST_PAST)
         _, shape, size = np.unique(state["shape"][paths], return_inverse=True, return_counts=True)
         return past, group_quantile(shape, best, 0.5) * (size[shape] > 1)

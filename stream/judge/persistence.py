@@ -9,6 +9,7 @@ from laterank.stream.columns import Array
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.pace import BEHIND, BEHIND_PEERS, EXCESS, HISTORY, OWN, STEPS, WALL_US, Pace
 from laterank.stream.judge.quantiles import TYPICAL, group_quantile, quantile
+from laterank.stream.judge.rhythm import LONGEST_STEP_US
 
 # A point counts as late from this part of the paging score on.
 _LATE_PART = 0.4
@@ -18,8 +19,6 @@ _SIGMAS = 5.5
 _CHANCE = 1e-5
 # A delay may come at one spot of a step that spans several points: then blocks of points are tested.
 _BLOCK_POINTS = (2, 3, 4)
-# How long a job's first step is given the benefit of the doubt.
-_LONGEST_STEP_US = 180e6
 # Periods of an anchor, and how often it may run in one step that is longer than a span.
 _QUICK_US, _SLOW_US = 200_000, 2_000_000
 _LAYERS_IN_STEP, _BUCKETS_IN_STEP = 100, 9
@@ -175,7 +174,7 @@ class _Span:
         if pace.rhythm.step_us:
             return False
         anchor, span = layout.series[pace.anchors.series[gpu]], pace.history[:, gpu, -self._points :]
-        young = pace.points[gpu] * span[WALL_US].mean() < _LONGEST_STEP_US
+        young = pace.points[gpu] * span[WALL_US].mean() < LONGEST_STEP_US
         from_start = young and pace.calm.gpus["wall_us"][gpu] < 3 * pace.history[WALL_US, gpu].max()
         if from_start and layout.stage[gpu] >= 0 and not _has_shown_its_step(pace, layout, gpu):
             return True
@@ -185,7 +184,7 @@ class _Span:
         climbs = late_us[1:] > 1.05 * np.maximum(late_us[:-1], 0)
         saturated = (span[OWN] - span[BEHIND_PEERS] < 0.1)[1:] & (anchor.op == "AllReduce")
         over = span[EXCESS, 1:] < _LATE_PART * self._page_score
-        few_buckets = span[STEPS].mean() <= 8 and span[WALL_US].sum() < _LONGEST_STEP_US
+        few_buckets = span[STEPS].mean() <= 8 and span[WALL_US].sum() < LONGEST_STEP_US
         return bool(few_buckets and (climbs | saturated | over).all() and self._points < HISTORY // 2)
 
 

@@ -18,7 +18,8 @@ _LEAST_PAUSE_US = 1_900_000
 # With quicker or more collectives between two pauses, those are checkpoints.
 _LEAST_BEAT_US, _MOST_BEATS = 350_000, 100
 _LEAST_BEATS = 3
-_LONGEST_STEP_US = 180_000_000
+# Nothing longer is taken for one step.
+LONGEST_STEP_US = 180_000_000
 
 
 class Rhythm(msgspec.Struct):
@@ -44,11 +45,11 @@ class Rhythm(msgspec.Struct):
             return False
         step_us = (now_us - (self.ender_us or self.started_us or now_us)) // (seq - self.ender_seq)
         self.ender_seq, self.ender_us = seq, now_us
-        self.steps_us = [*self.steps_us[-2:], step_us] if shortest_us < step_us <= _LONGEST_STEP_US else []
+        self.steps_us = [*self.steps_us[-2:], step_us] if shortest_us < step_us <= LONGEST_STEP_US else []
         return True
 
     def has_ender(self, now_us: int) -> bool:
-        return now_us - self.ender_us <= _LONGEST_STEP_US
+        return now_us - self.ender_us <= LONGEST_STEP_US
 
     def observe(self, channel: int, rows: Columns, now_us: int, within_steps: bool, climbing: bool) -> bool:
         """Takes the anchor's rows of one window, and returns whether a step began in it.
