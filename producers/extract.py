@@ -9,6 +9,7 @@ from laterank.producers.content import NotText, Unpacker
 from laterank.producers.identity import Identity
 from laterank.producers.lines import MAX_LINE_BYTES, Cut, Hole, LineCutter, Lines, Overlong
 from laterank.producers.processes import Writer
+from laterank.producers.scan import count
 from laterank.producers.sift.sifter import Piece, Sifted, Sifter
 
 _NCCL_MARKS = (b"NCCL ", b"ProcessGroupNCCL", b'{"header"', b'_perf":')
@@ -127,9 +128,9 @@ class Extractor:
 
     def _keep(self, sifted: Sifted, file_id: int, into: Extracted, fed_bytes: int) -> None:
         for piece in sifted.pieces:
-            # Counting costs a fifth of the agent's time, and mostly the text is kept whole.
+            # Mostly the text is kept whole, and was counted already.
             whole = len(piece.text) == fed_bytes and len(piece.runs) == 1
-            into.lines += sifted.lines if whole else piece.text.count(b"\n")
+            into.lines += sifted.lines if whole else count(piece.text, b"\n")
         into.pieces += [(file_id, piece) for piece in sifted.pieces]
         into.refusals += [(file_id, offset, reason) for offset, reason in sifted.refusals]
         into.writers |= sifted.writers

@@ -74,14 +74,14 @@ class LineCutter:
         return cuts
 
     def _take_lines(self, data: bytes, start: int, end: int, cuts: list[Cut]) -> None:
-        raw = memoryview(data)[start:end]
+        raw = data if end - start == len(data) else memoryview(data)[start:end]
         text = _RETURNS.sub(b"\n", raw) if data.find(b"\r", start, end) >= 0 else raw
         before = Lines(self.offset, b"")
         # The line that the last read left unfinished goes with these, which saves a chunk for each read.
         if cuts and isinstance(last := cuts[-1], Lines) and not last.torn:
             before = last
             cuts.pop()
-        cuts.append(Lines(before.offset, b"".join((before.text, text))))
+        cuts.append(Lines(before.offset, b"".join((before.text, text)) if before.text else bytes(text)))
         self.taken_bytes += len(raw)
         self.offset += len(text)
 

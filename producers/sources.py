@@ -9,6 +9,7 @@ import xxhash
 from laterank.producers.disk import Disk, FileKey
 
 _FINGERPRINT_BYTES = 1024
+_ALIGNED_FROM_BYTES, _LINE_END_SOUGHT_BYTES = 64 << 10, 2 << 10
 # Standard input is waited for this long, so that a caller who never sleeps does not spin.
 _PIPE_WAIT_S = 0.2
 
@@ -57,6 +58,11 @@ class FileSource:
 
     def peek(self, size_bytes: int) -> tuple[bytes, bool]:
         """The bytes at the cursor, and whether they reach the end."""
+        if size_bytes >= _ALIGNED_FROM_BYTES and self.cursor + size_bytes < self.size_bytes:
+            # A read that ends with a line is passed on as it is, and any other is copied.
+            start = size_bytes - _LINE_END_SOUGHT_BYTES
+            ending = self._disk.read(self.path, self.key, self.cursor + start, _LINE_END_SOUGHT_BYTES)
+            size_bytes = start + ending.rfind(b"\n") + 1
         data = self._disk.read(self.path, self.key, self.cursor, size_bytes)
         # After the read, so that a truncation between the two cannot pass new text off as the old file's.
         for offset, size, digest in self._fingerprints:

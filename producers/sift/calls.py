@@ -9,6 +9,7 @@ from collections.abc import Callable
 from io import BytesIO
 from operator import call, itemgetter
 
+from laterank.producers.scan import count, translate
 from laterank.producers.sift.grammar import CALL, CALL_END, FIXED_PREFIXES, STAMP, unnamed
 
 # srun's label, if any; the process as HOST:PID; and a byte if the line only repeats a call, to be left out.
@@ -54,7 +55,7 @@ _SHAPES = _Shapes()
 
 def callers(block: bytes, lines: list[bytes]) -> list[Caller]:
     """Who wrote each of the block's lines."""
-    return list(map(call, map(_SHAPES.__getitem__, BytesIO(block.translate(_TO_SHAPE))), lines))
+    return list(map(call, map(_SHAPES.__getitem__, BytesIO(translate(block, _TO_SHAPE))), lines))
 
 
 def sole_caller(block: bytes) -> tuple[Caller, int]:
@@ -63,7 +64,7 @@ def sole_caller(block: bytes) -> tuple[Caller, int]:
     caller = label, process, echo = _SHAPES[first.translate(_TO_SHAPE)](first)
     if label or echo or not process:
         return NOBODY, 0
-    shapes, alike = BytesIO(block.translate(_TO_SHAPE)).readlines(), (b"", process.translate(_TO_SHAPE), b"")
-    if all(_SHAPES[shape](shape) == alike for shape in set(shapes)) and block.count(process) == len(shapes):
+    shapes, alike = BytesIO(translate(block, _TO_SHAPE)).readlines(), (b"", process.translate(_TO_SHAPE), b"")
+    if all(_SHAPES[shape](shape) == alike for shape in set(shapes)) and count(block, process) == len(shapes):
         return caller, len(shapes)
     return NOBODY, 0

@@ -8,6 +8,8 @@ import re
 from io import BytesIO
 from typing import Any, NamedTuple, TypeAlias
 
+from laterank.producers.scan import translate
+
 
 class _Value(NamedTuple):
     # What a string in its place must match. It has to treat all digits alike.
@@ -131,7 +133,7 @@ class _Shapes:
 
     def all_intact(self, block: bytes) -> bool:
         """Whether every line is one compact record, with known fields only."""
-        for shape in set(BytesIO(block.translate(_TO_SHAPE))) - self._proved:
+        for shape in set(BytesIO(translate(block, _TO_SHAPE))) - self._proved:
             if not _INTACT.fullmatch(shape):
                 return False
             if self._size_bytes > _MAX_PROVED_BYTES:

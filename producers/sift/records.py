@@ -7,11 +7,13 @@ from typing import Any
 
 import xxhash
 
+from laterank.producers.scan import count
 from laterank.producers.sift import fields, limits
 from laterank.producers.sift.grammar import LAUNCHERS, unnamed
 from laterank.producers.sift.output import Collector, Place
 
 _OPENING = b'{"header":{"id":"0x'
+_SEAM = b"}}\n" + _OPENING
 _VERBOSE_END = b"}]}}}\n"
 _WRITER = re.compile(rb',"hostname":"([^".\\\0-\x1f\x7f-\xff]*+)[ !#-\[\]-~]*+","pid":(\d{1,10})\},"')
 _TS = re.compile(rb'"dump_timestamp_us":"?(\d{15,16})(?!\d)')
@@ -44,11 +46,6 @@ def has_telltale(text: bytes) -> bool:
     return bool(_TELLTALE.search(text))
 
 
-def _count(text: bytes, byte: bytes) -> int:
-    # `replace` finds a byte with memchr, several times faster than `count`.
-    return len(text) - len(text.replace(byte, b""))
-
-
 def _regular_lines(block: bytes) -> int:
     """How many lines there are, if each has the outline of one record. The decoder checks the rest.
 
@@ -56,12 +53,12 @@ def _regular_lines(block: bytes) -> int:
     """
     if not (block.startswith(_OPENING) and block.isascii()):
         return 0
-    lines = _count(block, b"\n")
+    lines = count(block, b"\n")
     # JSON that is glued to a record brings more braces, and another ending.
-    if not block.endswith(_VERBOSE_END) and _count(block, b"{") == 4 * lines:
-        regular = block.endswith(b"}}\n") and block.count(b"}}\n" + _OPENING) == lines - 1
+    if not block.endswith(_VERBOSE_END) and count(block, b"{") == 4 * lines:
+        regular = block.endswith(b"}}\n") and count(block, _SEAM) == lines - 1
     else:
-        regular = block.count(_OPENING) == lines and all(
+        regular = count(block, _OPENING) == lines and all(
             line.startswith(_OPENING) and (line.endswith(_VERBOSE_END) or _is_plain(line))
             for line in BytesIO(block)
         )
@@ -99,11 +96,11 @@ class RecordSifter:
         writer = _WRITER.search(block, 0, block.find(b"\n")) if block.startswith(_OPENING) else None
         if not writer:
             return 0
-        lines = _regular_lines(block) if self._plugin_only else _count(block, b"\n")
+        lines = _regular_lines(block) if self._plugin_only else count(block, b"\n")
         if self._plugin_only and self._own_host is None and lines > _CHECKED_LINES:
             alike = block.find(writer[0], block.rfind(b"\n", 0, -1)) >= 0
         else:
-            alike = lines > 0 and block.count(writer[0]) == lines
+            alike = lines > 0 and count(block, writer[0]) == lines
         # The proof costs the most, so it comes last.
         if not (alike and (self._plugin_only or fields.all_intact(block))):
             return 0

@@ -6,6 +6,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from laterank.producers.scan import translate
+
 Array = npt.NDArray[Any]
 _T = TypeVar("_T")
 
@@ -70,7 +72,7 @@ def decimals(text: Array, ends: Array, sizes: Array) -> Array:
 def hexadecimals(text: Array, ends: Array, sizes: Array) -> tuple[Array, Array]:
     """The values, and whether each is 1 to 16 hex digits."""
     # `translate` is several times faster than numpy's `take`, which first widens every byte to an index.
-    nibbles = np.frombuffer(windows(text, "V16")[ends - 16].tobytes().translate(_NIBBLES), np.uint8)
+    nibbles = np.frombuffer(translate(windows(text, "V16")[ends - 16].tobytes(), _NIBBLES), np.uint8)
     nibbles = nibbles & _KEEP_16.take(sizes, mode="clip").view(np.uint8)
     halves = nibbles.view("<u8")
     valid = ((halves[::2] | halves[1::2]) & np.uint64(0xF0 * _EVERY_BYTE) == 0) & (sizes > 0) & (sizes <= 16)
