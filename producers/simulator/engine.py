@@ -90,7 +90,7 @@ class Engine:
         after_s = ready_s.copy()
         started_s, stopped_s = self._propagate(after_s, work_s, transfer_s)
         started = started_s[program.slot]
-        # A Send or Recv needs only its own peer, though its kernel lasts until the whole group is done.
+        # A Send or Recv needs only its own peer, though its kernel lasts until the GPU's others are done.
         paired = np.maximum(started, started_s[program.partner]) + transfer_s
         stopped = np.where(program.is_p2p, paired, stopped_s[program.slot])
         began_s, faulty = float(ready_s.min()), culprits is not None
@@ -112,6 +112,7 @@ class Engine:
     def _propagate(self, ready_s: Floats, work_s: Floats, transfer_s: Floats) -> tuple[Floats, Floats]:
         """Gives every slot's start and stop, and moves `ready_s` to the step's end."""
         program = self.program
+        lane_s = transfer_s
         if len(transfer_s) > program.slots:
             transfer_s = np.maximum.reduceat(transfer_s, program.first_record)
         started_s, stopped_s = np.empty(program.slots), np.empty(program.slots)
@@ -125,9 +126,19 @@ class Engine:
             stop = np.maximum.reduce(start, axis=1, keepdims=True) + transfer_s[slots].reshape(shape)
             if kernel.purpose == "data":
                 data_stream_s[gpus] = stop
+            elif kernel.purpose == "expert":
+                started_s[slots] = start.ravel()
+                stop = self._last_lanes_s(slots, started_s, lane_s).reshape(shape)
             ready_s[gpus] = stop if kernel.wait == "own" else start if kernel.wait == "previous" else reached
             started_s[slots], stopped_s[slots] = start.ravel(), stop.ravel()
         return started_s, stopped_s
+
+    def _last_lanes_s(self, slots: slice, started_s: Floats, lane_s: Floats) -> Floats:
+        """A GPU leaves an all-to-all when its own lanes are done, whatever the others' still take."""
+        program = self.program
+        lanes = slice(*np.searchsorted(program.slot, [slots.start, slots.stop]))
+        met_s = np.maximum(started_s[program.slot[lanes]], started_s[program.partner[lanes]])
+        return np.maximum.reduceat(met_s + lane_s[lanes], program.first_record[slots] - lanes.start)
 
     def _fit_work(self) -> Floats:
         """Scales the computation until an undisturbed step takes `step_s`."""
