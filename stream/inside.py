@@ -10,10 +10,10 @@ SAME_PASS_US = 200
 MOST_NEIGHBOURS = 2
 
 
-def p2p_inside_us(p2p: Columns) -> Array:
+def p2p_inside_us(p2p: Columns, state: Columns) -> Array:
     """Counts Send and Recv records that were launched as one group once.
 
-    The rows are in order of `counter` and `seq`.
+    The rows are in order of `counter`, `window` and `seq`. Advances the `state` of their counters.
     """
     exec_us, lane = p2p["exec_us"], p2p["peer"] * 2 + p2p["receives"]
     same_member = ~changes(p2p["counter"], p2p["window"])
@@ -34,18 +34,61 @@ def p2p_inside_us(p2p: Columns) -> Array:
         )
         inside_us[orphans] = (exec_us * leading[like])[orphans]
 
-    # In an all-to-all every lane runs at once, so the one that takes longest stands for them all.
-    order = order_by(p2p["counter"], p2p["window"], lane)
-    by_lane = take({name: p2p[name] for name in ("counter", "window", "peer", "exec_us")}, order)
-    lanes = Runs(changes(by_lane["counter"], by_lane["window"], lane[order]))
-    heads = take(by_lane, lanes.starts)
-    members = Runs(changes(heads["counter"], heads["window"]))
-    exchange = members.sum(changes(heads["counter"], heads["window"], heads["peer"])) > MOST_NEIGHBOURS
+    exchange = _is_exchange(p2p, state)
     if exchange.any():
-        longest = np.zeros(len(lanes.starts), bool)
-        longest[order_by(members.numbers(), lanes.sum(by_lane["exec_us"]))[members.lasts]] = True
-        rows = lanes.spread(members.spread(exchange))
-        inside_us[order[rows]] = (by_lane["exec_us"] * lanes.spread(longest))[rows]
+        inside_us[exchange] = _exchange_inside_us(take(p2p | {"lane": lane}, exchange), state)
+    return inside_us
+
+
+def _is_exchange(p2p: Columns, state: Columns) -> Array:
+    """Whether each record is of an all-to-all. That lasts: a window may hold one late peer's lanes alone."""
+    members, peer = Runs(changes(p2p["counter"], p2p["window"])), p2p["peer"]
+    # A stage has two neighbours, so a third peer lies between the lowest and the highest.
+    many = members.max(
+        (peer > members.spread(members.min(peer))) & (peer < members.spread(members.max(peer)))
+    )
+    counter = p2p["counter"][members.starts]
+    counters, seen = Runs(changes(counter)), np.cumsum(many)
+    exchange = (seen > counters.spread((seen - many)[counters.starts])) | (state["exchanges"][counter] > 0)
+    state["exchanges"][counter[counters.starts]] = exchange[counters.lasts]
+    return members.spread(exchange)
+
+
+def _exchange_inside_us(p2p: Columns, state: Columns) -> Array:
+    """In an all-to-all every lane runs at once, so the one that takes longest stands for them all."""
+    exec_us, members = p2p["exec_us"], Runs(changes(p2p["counter"], p2p["window"]))
+    size = 2 * (p2p["nranks"] - 1 + members.spread(members.max(p2p["peer"] == p2p["rank"])))
+    groups = Runs(changes(members.numbers(), (p2p["seq"] - 1) // size))
+    whole = groups.spread(groups.sizes) == size
+    counted = np.zeros(len(exec_us), bool)
+    rows = np.arange(len(exec_us))
+    counted[groups.max(rows * (exec_us == groups.spread(groups.max(exec_us))))] = True
+    counted &= whole
+    if not whole.all():
+        # Of groups that lack records, the lane that takes longest in the window stands for the others.
+        member = members.numbers()[~whole]
+        order = order_by(member, p2p["lane"][~whole])
+        rest, member = rows[~whole][order], member[order]
+        lanes = Runs(changes(member, p2p["lane"][rest]))
+        longest, member = np.zeros(len(lanes.starts), bool), member[lanes.starts]
+        longest[order_by(member, lanes.sum(exec_us[rest]))[Runs(changes(member)).lasts]] = True
+        counted[rest] = lanes.spread(longest)
+    inside_us = np.zeros_like(exec_us)
+    inside_us[counted] = _less_earlier_lanes(take(p2p, counted), state)
+    return inside_us
+
+
+def _less_earlier_lanes(counted: Columns, state: Columns) -> Array:
+    """A lane that began beside the one that counted in the window before adds only what it took longer."""
+    exec_us, counters = counted["exec_us"], Runs(changes(counted["counter"]))
+    owners = counted["counter"][counters.starts]
+    before_at_us = counters.previous(counted["ts"], state["counted_at_us"][owners])
+    before_us = counters.previous(exec_us, state["counted_us"][owners])
+    state["counted_at_us"][owners] = counted["ts"][counters.lasts]
+    state["counted_us"][owners] = exec_us[counters.lasts]
+    beside = changes(counted["counter"], counted["window"])
+    beside &= counted["ts"] - exec_us < before_at_us - before_us // 2
+    inside_us: Array = exec_us - np.minimum(exec_us, before_us) * beside
     return inside_us
 
 

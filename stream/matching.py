@@ -7,12 +7,17 @@ from laterank.stream.columns import Array, Columns, Runs, changes, distinct, ord
 # What matching adds to a series' window. `matched` counts its records that met at least one peer's.
 SUMS = (
     *("matched", "complete", "wait_us", "late_us", "behind_us", "traced_us", "cpu_us"),
-    *("turns", "straight", "level_us", "peak_us", "rise_us", "dwell_us"),
+    *("turns", "straight", "level_us", "peak_us", "rise_us", "dwell_us", "moves", "climbs"),
 )
 # Block lengths are prime, so that a block's edge does not fall on the same spot of every step.
 _BLOCK, _SHORT_BLOCK = 61, 7
 # From this size on, a communicator's few collectives are heavy enough to spread in short blocks.
 _MANY_RANKS = 512
+
+
+def with_all_sums(sums: Columns) -> Columns:
+    """Saved and queued sums may lack some, which count as nothing seen."""
+    return dict.fromkeys(SUMS, np.zeros_like(sums["window"])) | sums
 
 
 def block_of(records: Columns) -> Array:
@@ -96,6 +101,7 @@ def _carry(rows: Columns) -> Columns:
     banded_us = np.clip(late_us, low_us, high_us)
     rise_us = (banded_us - np.roll(banded_us, 1)) * (follows & (behind_us * 5 >= before_us * 3))
     dwell_us = height_us * ((before_us > low_us) & (before_us < high_us))
+    sums |= {"moves": follows, "climbs": direction}
     return sums | {"rise_us": rise_us.astype(np.int64), "dwell_us": dwell_us.astype(np.int64)}
 
 

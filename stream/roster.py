@@ -47,6 +47,10 @@ _SERIES_STATE = {
     # Send and Recv share one sequence counter, which the first of the two keeps.
     "counter": -1,
     "counter_seq": -1,
+    # Whether the counter's communicator carries an all-to-all, and the last of its records that counted.
+    "exchanges": 0,
+    "counted_at_us": 0,
+    "counted_us": 0,
 }
 _DEVICE_STATE = {"inside_us": 0, "guessed_us": 0, "closed_us": 0}
 # The judge may have let go of a quiet series, or lost its state: it is introduced again this often.
@@ -75,6 +79,10 @@ class Roster(msgspec.Struct):
     # For each process, the slot of each (comm, rank), and of each bus id.
     slots: dict[tuple[str, int], dict[str, dict[int, int]]] = {}
     bus_slots: dict[tuple[str, int], dict[str, int]] = {}
+
+    def __post_init__(self) -> None:
+        # A saved state may lack columns.
+        extend(self.state, len(self.series), dict(_SERIES_STATE))
 
     def number(self, records: pa.Table) -> tuple[Array, dict[str, tuple[int, int]]]:
         """Each record's series number, and the ranks not seen before, by communicator."""

@@ -58,7 +58,7 @@ def _expected_and_inside(records: Columns, roster: Roster) -> tuple[Array, Array
     """For each record: itself plus the records lost just before it, and its time inside NCCL."""
     series, seq = records["series"], records["seq"]
     runs = Runs(changes(series))
-    before = runs.previous(seq, roster.state["last_seq"][series[runs.starts]])
+    expected = _since(seq, runs.previous(seq, roster.state["last_seq"][series[runs.starts]]))
     inside_us = records["exec_us"]
     rows = np.flatnonzero(roster.facts["p2p"][series])
     if len(rows):
@@ -66,15 +66,36 @@ def _expected_and_inside(records: Columns, roster: Roster) -> tuple[Array, Array
         order = order_by(counter, records["window"][rows], seq[rows])
         rows = rows[order]
         p2p = take({name: records[name] for name in ("window", "seq", "ts", "exec_us", "peer")}, rows)
-        p2p |= {"counter": counter[order], "receives": roster.facts["receives"][series[rows]]}
-        counters = Runs(changes(p2p["counter"]))
-        owners = p2p["counter"][counters.starts]
-        before[rows] = counters.previous(p2p["seq"], roster.state["counter_seq"][owners])
-        roster.state["counter_seq"][owners] = p2p["seq"][counters.lasts]
+        p2p |= {name: roster.facts[name][series[rows]] for name in ("receives", "rank", "nranks")}
+        p2p["counter"] = counter[order]
+        expected[rows] = _p2p_expected(p2p, roster)
         inside_us = inside_us.copy()
-        inside_us[rows] = p2p_inside_us(p2p)
+        inside_us[rows] = p2p_inside_us(p2p, roster.state)
+    return expected, inside_us
+
+
+def _since(seq: Array, before: Array) -> Array:
     step = seq - before
-    return np.where((before < 0) | (step < 1) | (step > _LARGEST_GAP), 1, step), inside_us
+    return np.where((before < 0) | (step < 1) | (step > _LARGEST_GAP), 1, step)
+
+
+def _p2p_expected(p2p: Columns, roster: Roster) -> Array:
+    """A group's slower lanes may end in a later window. They fill gaps that were already counted."""
+    members = Runs(changes(p2p["counter"], p2p["window"]))
+    counter, last_seq = p2p["counter"][members.starts], p2p["seq"][members.lasts]
+    counters, group_size = Runs(changes(counter)), 2 * roster.facts["nranks"][counter]
+    owners, furthest = counter[counters.starts], last_seq
+    while True:
+        before = counters.previous(furthest, roster.state["counter_seq"][owners])
+        carried = np.where((last_seq < before) & (before < last_seq + group_size), before, last_seq)
+        if np.array_equal(carried, furthest):
+            break
+        furthest = carried
+    roster.state["counter_seq"][owners] = furthest[counters.lasts]
+    ahead_by = members.spread(before) - p2p["seq"]
+    straggling = (ahead_by > 0) & (ahead_by < members.spread(group_size))
+    reached = np.where(straggling, members.spread(before), p2p["seq"])
+    return np.where(straggling, 0, _since(p2p["seq"], members.previous(reached, before)))
 
 
 def _running_totals(

@@ -8,10 +8,19 @@ with the same work, on different hosts, once in every step.
 import msgspec
 import numpy as np
 
-from laterank.stream.columns import Array, Columns, Runs, changes, distinct, extend, no_ints, order_by
+from laterank.stream.columns import Array, Columns, Runs, changes, distinct, extend, length, no_ints, order_by
 from laterank.stream.judge.layout import Layout
+from laterank.stream.judge.quantiles import typical_peer
 
-_CHANNEL_STATE = {"ops": 0, "bytes": 0, "records": 0, "first_us": 2**62, "seen_us": 0, "longest_gap_us": 0}
+_CHANNEL_STATE = {
+    "ops": 0,
+    "bytes": 0,
+    "records": 0,
+    "first_us": 2**62,
+    "seen_us": 0,
+    "longest_gap_us": 0,
+    "last_seq": -1,
+}
 # Smaller collectives carry a loss or a flag, and often not in every step.
 _PAYLOAD_BYTES = 1 << 20
 # After this many points a GPU keeps its anchor, lest a checkpoint's rare collective take over.
@@ -26,6 +35,10 @@ class Anchors(msgspec.Struct):
     # What the last choice rested on.
     revision: int = -1
     standing: Array = msgspec.field(default_factory=no_ints)
+
+    def __post_init__(self) -> None:
+        # A saved state may lack columns.
+        extend(self.channels, length(self.channels), dict(_CHANNEL_STATE))
 
     def update(
         self, layout: Layout, rows: Columns, now_us: int, window_us: int, points: Array
@@ -42,7 +55,11 @@ class Anchors(msgspec.Struct):
         state["records"] += np.bincount(active, rows["ops"], count).astype(np.int64)
         gap_us = (now_us - state["seen_us"]) * ((ops > 0) & (state["ops"] > 0))
         state["longest_gap_us"] = np.maximum(state["longest_gap_us"], gap_us)
-        state["ops"] += ops
+        # One collective may fall into several windows: by a dump's delay, or by the hosts' clocks.
+        last_seq = state["last_seq"].copy()
+        synchronous = layout.of_series["synchronous"][rows["series"]]
+        np.maximum.at(state["last_seq"], active[synchronous], rows["last_seq"][synchronous])
+        state["ops"] += np.where(last_seq < 0, ops, np.minimum(ops, state["last_seq"] - last_seq))
         np.minimum.at(state["first_us"], active, rows["first_us"])
         state["seen_us"][active] = now_us
 
@@ -78,6 +95,13 @@ class Anchors(msgspec.Struct):
         np.maximum.at(by_comm, comm, values[gpu])
         np.maximum.at(worst, gpu, by_comm[comm])
         return worst
+
+    def typical_partner(self, layout: Layout, values: Array) -> Array:
+        """For each GPU, the others' typical value in whichever of those communicators has the largest."""
+        (gpu, comm), typical = self.other_memberships(layout), np.zeros(len(values))
+        if len(gpu):
+            np.fmax.at(typical, gpu, typical_peer(comm, values[gpu]))
+        return typical
 
     def _choose(self, layout: Layout, unfit: Array, small: Array, points: Array) -> Array | None:
         facts = layout.of_series

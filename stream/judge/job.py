@@ -20,7 +20,7 @@ from laterank.stream.judge.attempts import Attempts
 from laterank.stream.judge.log_attempts import LogAttempts
 from laterank.stream.judge.logged import Logged, Process
 from laterank.stream.judge.results import Results
-from laterank.stream.matching import SUMS
+from laterank.stream.matching import SUMS, with_all_sums
 from laterank.stream.notes import Notes, Pulse, Timeout
 from laterank.stream.progress import NO_RECORDS_US, FutureGuard
 from laterank.stream.settings import StageOptions
@@ -47,9 +47,14 @@ class Job(msgspec.Struct):
     logs_changed_ms: int | None = None
     late_records: int = 0
 
+    def __post_init__(self) -> None:
+        for part in self.backlogs["sums"].parts:
+            part.rows = with_all_sums(part.rows)
+
     def receive(self, kind: str, table: pa.Table, clock_ms: int) -> None:
         if kind != "notes":
-            self.backlogs[kind].add(from_arrow(table))
+            rows = from_arrow(table)
+            self.backlogs[kind].add(with_all_sums(rows) if kind == "sums" else rows)
             return
         for notes in Notes.from_arrow(table):
             self.attempts.hear(notes.series)
@@ -154,6 +159,10 @@ class Job(msgspec.Struct):
             if start_us < attempt.closed_us:
                 attempt.late_records += int(own_rows["ops"].sum())
             else:
+                attempt.pace.has_siblings = len(self.attempts.running) > 1 or any(
+                    series.place.host != attempt.layout.series[0].place.host
+                    for series in self.attempts.announced.values()
+                )
                 attempt.judge(own_rows, transfers.get(owner, {}), start_us + options.window_us, options)
                 results.add_window(attempt, own_rows, transfers.get(owner, {}))
 

@@ -9,6 +9,7 @@ from laterank.stream.judge.activity import Activity
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.ledger import Finding, Ledger, Moment
 from laterank.stream.judge.pace import EXCESS, WALL_US, Pace
+from laterank.stream.judge.victims import is_held_up
 from laterank.stream.settings import StageOptions
 
 _CAUSES = {
@@ -72,9 +73,9 @@ class LateRanks:
         others = np.flatnonzero(self._layout.host == self._layout.host[gpu])
         others = others[others != gpu]
         steady = np.sort(pace.history[EXCESS, others, -points:], axis=1)[:, 1] >= score / 3
-        slow = others[
-            steady & (pace.saving(self._layout, points, self._options.page_score)[others] >= score / 2)
-        ]
+        savings = pace.saving(self._layout, points, self._options.page_score)
+        slow = others[steady & (savings[others] >= score / 2)]
+        slow = slow[~is_held_up(pace, self._layout, points)[slow]]
         return [gpu, *slow.tolist()] if len(slow) + 1 >= 0.75 * (len(others) + 1) else [gpu]
 
     def _finding(self, gpus: list[int], score: float, moment: Moment) -> Finding:

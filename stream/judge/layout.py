@@ -1,5 +1,6 @@
 """The shape of one attempt: its GPUs, communicators and pipeline stages."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from functools import cached_property
 
@@ -61,6 +62,7 @@ class Layout(msgspec.Struct, dict=True):
             "synchronous": np.array([each.op in SYNCHRONOUS_OPS for each in every]),
             "gathers": np.array([each.op == "AllGather" for each in every]),
             "scatters": np.array([each.op == "ReduceScatter" for each in every]),
+            "gradients": np.array([each.op == "AllReduce" and each.nnodes > 1 for each in every]),
             "p2p": np.array([each.op in P2P_OPS for each in every]),
             "exchange": np.array(
                 [each.op in P2P_OPS and self.lanes.get(each.comm, ()) is None for each in every]
@@ -109,7 +111,16 @@ class Layout(msgspec.Struct, dict=True):
     @cached_property
     def stage(self) -> Array:
         """Each GPU's place in its pipeline, or -1."""
-        lanes = [(comm, *pair) for comm, pairs in self.lanes.items() for pair in pairs or ()]
+        # Ranks that shard gradients between them hold the same layers. Theirs is an all-to-all of two.
+        sharding: dict[int | None, set[str]] = defaultdict(set)
+        for at in np.flatnonzero(self.of_series["scatters"]):
+            sharding[self.of_series["gpu"][at]].add(self.series[at].comm)
+        lanes = [
+            (comm, *ends)
+            for comm, pairs in self.lanes.items()
+            for ends in pairs or ()
+            if not set.intersection(*(sharding[self.holders.get((comm, end))] for end in ends))
+        ]
         stages = pipeline_stages(lanes, self.holders)
         return np.array([stages.get(gpu, -1) for gpu in range(len(self.gpus))])
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from laterank.incidents import Evidence, SlowTransfer, Suspect
 from laterank.stream.columns import Array
+from laterank.stream.judge.first_steps import is_early
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.ledger import MOST_SUSPECTS, Finding, Ledger, Moment
-from laterank.stream.judge.pace import Pace
+from laterank.stream.judge.pace import EXCESS, Pace
 from laterank.stream.judge.paths import Paths
 from laterank.stream.settings import StageOptions
 
@@ -42,10 +43,17 @@ class Links:
         slow = (best < expected * ratio) & (state["seen"][paths] >= points)
         # An all-to-all's lanes may hold waiting for a third rank. They narrow a fault down, but prove none.
         proof = slow & ~self._layout.of_series["exchange"][state["series"][paths]]
+        by_past = past >= siblings * 0.9
+        if not is_open:
+            # Skewed clocks put one late collective into several windows, so the time counts too.
+            proof &= ~by_past | (moment.now_us - state["good_us"][paths] >= (points - 1) * self._pace.step_us)
         cost = self._cost(paths[proof], best[proof], expected[proof]) if proof.any() else 0.0
         if cost and (state["sender"][paths[proof]] >= 0).all():
             # So may a pipeline's, where a late GPU would explain them.
-            cost *= float(np.nan_to_num(self._pace.gpus["score"]).max()) < cost / 2
+            score = float(np.nan_to_num(self._pace.gpus["score"]).max())
+            cost *= max(score, float(self._pace.history[EXCESS, :, -1].max()) * (not is_open)) < cost / 2
+            # One that was never faster may always hold some waiting, so it must cost as much as a late GPU.
+            cost *= is_open or by_past[proof].any() or cost >= options.page_score
         bad = cost >= options.page_score * _COST_PART * (0.5 if is_open else 1)
         patience_us = max(options.resolve_after_s * 1e6, options.page_after_steps * self._pace.step_us)
         if is_open:
@@ -53,9 +61,12 @@ class Links:
         if not (ledger.follow(_CAUSE, cost, bad, moment, patience_us) if is_open else bad):
             return
         onset_us = int(state["good_us"][paths[proof]].min())
-        by_past = past >= siblings * 0.9
         if not by_past[proof].any():
             onset_us = int(state["first_us"][paths[proof]].min())
+            # A first step's transfers are slow, and by other hosts' clocks the siblings may be past theirs.
+            gpu = self._layout.of_series["gpu"][state["series"][paths[proof][0]]]
+            if not is_open and is_early(self._pace, self._layout, gpu):
+                return
         throughout = bool(slow[state["between_hosts"][paths]].all())
         if not is_open and moment.now_us - onset_us < self._wait_us(throughout):
             return

@@ -16,18 +16,23 @@ from laterank.stream.matching import carry_between
 # Whether a channel's lateness climbs, and by how much a GPU's does. Both fade from window to window.
 _CHANNEL_SUMS, _CHANNEL_FADING = ("turns", "straight", "sequence"), 0.95
 _GPU_SUMS, _GPU_FADING = ("level_us", "peak_us", "rise_us", "dwell_us", "dense"), 0.8
+# How often a GPU's lateness was compared with the last, and by how many more times it rose than fell.
+_TREND_SUMS = ("moves", "climbs", "level_us", "matched", "behind_us")
 # Lateness that starts afresh keeps its direction a third of the time; see laterank.stream.matching.
 _CLIMBING_SHARE = 0.375
 # Overlap ends with each step. Lateness that never drops is a steady delay in collectives that block.
 _MOST_IN_STEP = 150
 # A window with no more collectives of a series shows no turn, so the windows are compared.
 _FEW = 2
+# The share that is taken for lost where the drops fall between windows: that of four buckets.
+_UNSEEN_PEAK = 0.35
 
 
 class Overlap(msgspec.Struct):
     channels: Columns = {}
     series: Columns = {}
     gpus: Columns = {}
+    trends: Columns = {}
 
     def observe(self, layout: Layout, rows: Columns) -> None:
         """Takes the rows of the anchors' communicators."""
@@ -36,12 +41,15 @@ class Overlap(msgspec.Struct):
             extend(self.channels, int(facts["channel"].max()) + 1, dict.fromkeys(_CHANNEL_SUMS, 0.0))
             extend(self.series, len(layout.series), {"behind_us": 0.0, "direction": 0.0})
             extend(self.gpus, len(layout.gpus), dict.fromkeys(_GPU_SUMS, 0.0))
+        if length(self.trends) < len(layout.gpus):
+            extend(self.trends, len(layout.gpus), dict.fromkeys(_TREND_SUMS, 0.0))
         rare = (rows["matched"] > 0) & (rows["matched"] <= _FEW)
         if rare.any():
             rows = rows | {name: np.where(rare, each, rows[name]) for name, each in self._across(rows, rare)}
         rows = rows | {"sequence": rows["turns"] / facts["nranks"][series], "dense": rows["matched"] > _FEW}
         _add(self.channels, facts["channel"][series], rows, _CHANNEL_FADING)
         _add(self.gpus, facts["gpu"][series], rows, _GPU_FADING)
+        _add(self.trends, facts["gpu"][series], rows, _CHANNEL_FADING)
 
     def hidden_share(self, layout: Layout, anchors: Array, in_steps: bool, prefetching: Array) -> Array:
         """For the anchors' GPUs, the share of lateness that was merely carried over from earlier collectives.
@@ -63,7 +71,17 @@ class Overlap(msgspec.Struct):
         climbing = (
             np.bincount(facts["comm"], self.climbing(in_steps)[facts["channel"]])[facts["comm"][anchors]] > 0
         )
-        hidden: Array = (1 - lost) * (prefetching | (climbing & (in_steps | dense)))
+        # Where collectives block, lateness rises as often as it falls.
+        moves, climbs, size_us, matched, behind_us = take(self.trends, facts["gpu"][anchors]).values()
+        rising, level = climbs > 0.2 * moves + np.sqrt(moves), climbs < 0.15 * moves - np.sqrt(moves)
+        # So does lateness that only wanders, but that is early at times.
+        level &= behind_us * moves > 0.93 * size_us * matched
+        # Gradients between hosts have no pattern by which all ranks would turn alike, so less proof will do.
+        turns, straight = (self.channels[name][facts["channel"][anchors]] for name in ("turns", "straight"))
+        in_buckets = facts["gradients"][anchors] & (straight > turns / 3 + 1.4 * np.sqrt(turns))
+        climbing = in_buckets | (climbing & (in_steps | dense))
+        lost = np.where(rising & (peak_us * _MOST_IN_STEP <= level_us), _UNSEEN_PEAK, lost)
+        hidden: Array = (1 - lost) * (prefetching | rising | (climbing & ~level))
         return hidden
 
     def _across(self, rows: Columns, rare: Array) -> ItemsView[str, Array]:
@@ -73,9 +91,9 @@ class Overlap(msgspec.Struct):
         turn = self.series["direction"][series] * direction
         self.series["behind_us"][series], self.series["direction"][series] = behind_us * rare, direction
         # No slope can be had from so few.
-        return (
-            carry_between(before_us, behind_us, turn) | dict.fromkeys(("rise_us", "dwell_us"), 0 * turn)
-        ).items()
+        no_slope = dict.fromkeys(("rise_us", "dwell_us"), 0 * turn)
+        trend = {"moves": direction != 0, "climbs": direction}
+        return (carry_between(before_us, behind_us, turn) | no_slope | trend).items()
 
     def climbing(self, paused: bool) -> Array:
         """By channel. The margin is for chance, and for ranks that all turn alike in a few collectives.

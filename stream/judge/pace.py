@@ -57,6 +57,8 @@ class Pace(msgspec.Struct):
     # Recent counts of records in synchronous collectives: all, and those whose collective was whole.
     recorded: float = 0
     whole: float = 0
+    # Whether the job has other processes, which no collective has joined to these yet.
+    has_siblings: bool = False
 
     def observe(self, layout: Layout, rows: Columns, now_us: int, options: StageOptions) -> Array:
         """Takes one window's rows, and returns the GPUs that have a new point."""
@@ -116,7 +118,8 @@ class Pace(msgspec.Struct):
         sends = ops[facts["channel"][facts["p2p"] & (facts["gpu"] == gpu)]].max(initial=0)
         per_microbatch = layout.stage[gpu] >= 0 and ops[channel] >= 0.9 * sends
         climbing = self.overlap.climbing(paused=True)[channel]
-        return self.rhythm.observe(channel, take(rows, ours), now_us, per_microbatch or sharded, climbing)
+        within_steps, piped = per_microbatch or sharded, layout.stage[gpu] >= 0
+        return self.rhythm.observe(channel, take(rows, ours), now_us, within_steps, climbing, piped)
 
     def _is_time_to_cut(self, layout: Layout, rows: Columns, now_us: int, options: StageOptions) -> bool:
         known_us = self.rhythm.step_us
@@ -206,9 +209,10 @@ class Pace(msgspec.Struct):
         hidden *= self.overlap.hidden_share(layout, anchors, self.rhythm.step_us > 0, prefetching)
         # Only ever a discount: a wrong guess at overlap must not make anyone look late.
         excess = own_excess - np.clip(hidden, 0, np.maximum(own_excess, 0))
-        proven = self.calm.proven(gpus, own_excess, wall_us / amounts[laps.SEQ])
+        recent = np.dstack([self.history[WALL_US:, gpus, -3:], np.array([wall_us, amounts[laps.SEQ]])])
+        proven = self.calm.proven(gpus, own_excess, recent[0], recent[1])
         excess = np.where(proven > 0, np.maximum(excess, proven), excess)
-        weak = self._lacks_peers(layout)[gpus]
+        weak = self.lacks_peers(layout)[gpus]
         # Without a collective to match, only the gaps in the sequence show losses.
         if weak.any() and (self.recorded or self.coverage().mean() >= 0.9):
             slowdown = self.growth.slowdown(gpus, own, wall_us / amounts[laps.SEQ])
@@ -229,7 +233,7 @@ class Pace(msgspec.Struct):
         )
         self.points[gpus] += 1
 
-    def _lacks_peers(self, layout: Layout) -> Array:
+    def lacks_peers(self, layout: Layout) -> Array:
         """Whether a GPU has no peers, or only some that a slow host would slow with it."""
         group = self.anchors.group
         first_host = np.zeros(len(group), np.int64)
@@ -279,7 +283,7 @@ class Pace(msgspec.Struct):
             excess -= np.minimum(excess, self._inherited(layout, excess, self.mean(HELD_UP, points)))
         if layout.stage.max() >= 1:
             own = self.stage_own(layout)
-            slack = np.nan_to_num(np.nanmax(own) - own) * ~self._lacks_peers(layout)
+            slack = np.nan_to_num(np.nanmax(own) - own) * ~self.lacks_peers(layout)
             excess -= np.minimum(excess, slack) * (1 - _COST_WITHIN_SLACK)
         worst = int(excess.argmax())
         wall_us, steps = self.history[WALL_US:, worst, -points:].sum(axis=1)
@@ -297,10 +301,8 @@ class Pace(msgspec.Struct):
         Where operations overlap, the peers' wait for a victim is counted several times and its own wait
         once, which leaves it an excess. Its fellow victims have the same, and only the culprit has more.
         """
-        gpu, comm = self.anchors.other_memberships(layout)
-        shared, worst = np.zeros(len(excess)), self.anchors.worst_partner(layout, excess)
-        if len(gpu):
-            np.fmax.at(shared, gpu, typical_peer(comm, excess[gpu]))
+        shared = self.anchors.typical_partner(layout, excess)
+        worst = self.anchors.worst_partner(layout, excess)
         # Beside a far worse GPU that it mostly waits for, a small excess is an error of measurement.
         dwarfed = (excess < 0.3 * worst) & (held_up > 0.5 * worst)
         amplified = _MOST_COUNTINGS * np.maximum(held_up - 0.1 * excess - 0.004, 0)

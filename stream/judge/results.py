@@ -186,7 +186,7 @@ def _rank_windows(rows: Columns) -> Columns:
         / 1e3,
         "wait_us": rows["wait_us"] * matched,
         "late_us": rows["late_us"] * matched,
-        "coverage": rows["ops"] / rows["expected"],
+        "coverage": rows["ops"] / np.maximum(rows["expected"], rows["ops"]),
         "version": rows["ops"] + rows["matched"] + rows["complete"],
     }
 

@@ -18,6 +18,8 @@ _LEAST_PAUSE_US = 1_900_000
 # With quicker or more collectives between two pauses, those are checkpoints.
 _LEAST_BEAT_US, _MOST_BEATS = 350_000, 100
 _LEAST_BEATS = 3
+# Outside a pipeline the pause is the forward pass, about a third of the step.
+_MOST_PAUSES_IN_STEP = 8
 # Nothing longer is taken for one step.
 LONGEST_STEP_US = 180_000_000
 
@@ -51,7 +53,9 @@ class Rhythm(msgspec.Struct):
     def has_ender(self, now_us: int) -> bool:
         return now_us - self.ender_us <= LONGEST_STEP_US
 
-    def observe(self, channel: int, rows: Columns, now_us: int, within_steps: bool, climbing: bool) -> bool:
+    def observe(
+        self, channel: int, rows: Columns, now_us: int, within_steps: bool, climbing: bool, piped: bool
+    ) -> bool:
         """Takes the anchor's rows of one window, and returns whether a step began in it.
 
         `within_steps` says that it runs more than once in a step, and `climbing` is a sign of that.
@@ -70,7 +74,8 @@ class Rhythm(msgspec.Struct):
         if usual_us < _LEAST_BEAT_US or last_seq.max() - self.pause_seq > _MOST_BEATS:
             self.steps_us = []
         least_us = max(_PAUSE_BEATS * usual_us, _LEAST_PAUSE_US)
-        paused = lap_us - (rows["last_us"] - rows["first_us"])[whole] >= least_us
+        gap_us = lap_us - (rows["last_us"] - rows["first_us"])[whole]
+        paused = gap_us >= least_us
         seq = int((last_seq - ops + 1)[paused].max(initial=-1))
         beats, step_us = seq - self.pause_seq, now_us - self.pause_us
         if usual_us < _LEAST_BEAT_US or beats <= 0:
@@ -80,6 +85,9 @@ class Rhythm(msgspec.Struct):
         computing = quantile((rows["lap_inside_us"][whole] / np.maximum(lap_us, 1))[paused], 0.5) < 0.6
         within_steps |= climbing and computing
         if not (_LEAST_BEATS <= beats <= _MOST_BEATS and (within_steps or self.steps_us)):
+            return False
+        # Earlier pauses were missed, as when a fault has only now made them long enough.
+        if not piped and step_us > _MOST_PAUSES_IN_STEP * gap_us.max():
             return False
         self.steps_us = [*self.steps_us[-2:], step_us]
         return True

@@ -1,0 +1,61 @@
+"""Tells whether a job may still be in its first few steps, whose laggards prove nothing.
+
+Until a step has been seen to end, one long step with many collectives looks like many short ones.
+"""
+
+from laterank.stream.judge.layout import Layout
+from laterank.stream.judge.pace import WALL_US, Pace
+from laterank.stream.judge.rhythm import LONGEST_STEP_US
+
+# Periods of an anchor, and how often it may run in one step that is longer than a span.
+_QUICK_US, _SLOW_US = 200_000, 2_000_000
+_LAYERS_IN_STEP, _BUCKETS_IN_STEP = 100, 9
+# With records lost, buckets cannot be told by how their lateness climbs.
+_LOSSY_BUCKETS_IN_STEP = 40
+# Kernels are compiled and tuned in the first step.
+_LONGEST_FIRST_STEP_US = 3 * LONGEST_STEP_US
+
+
+def may_be_starting(pace: Pace, layout: Layout, gpu: int) -> bool:
+    """For a GPU that has had no calm stretch with which to compare the present."""
+    return pace.calm.gpus["wall_us"][gpu] < 3 * pace.history[WALL_US, gpu].max() and is_early(
+        pace, layout, gpu
+    )
+
+
+def is_early(pace: Pace, layout: Layout, gpu: int) -> bool:
+    facts, channels = layout.of_series, pace.anchors.channels
+    started_us, anchor = channels["first_us"].min(), pace.anchors.series[gpu]
+    age_us, ops = pace.cut_us - started_us, channels["ops"][facts["channel"][anchor]]
+    if age_us > _LONGEST_FIRST_STEP_US:
+        return False
+    if layout.stage[gpu] >= 0 and age_us < LONGEST_STEP_US and not _has_shown_its_step(pace, layout, gpu):
+        return True
+    if pace.step_us <= _QUICK_US:
+        return False
+    scatters = facts["channel"][facts["scatters"] & (facts["comm"] == facts["comm"][anchor])]
+    if pace.anchors.shard_layers(layout)[gpu]:
+        # The first gradients came after a forward pass, which is a third of a step.
+        return bool(age_us < 8 * (channels["first_us"][scatters[0]] - started_us))
+    # Tensor parallelism keeps to one host, and the hosts are joined only when a step ends.
+    joining = facts["channel"][facts["synchronous"] & (facts["nnodes"] > 1) & (facts["gpu"] == gpu)]
+    if facts["nnodes"][anchor] == 1 and len(joining) and channels["ops"][joining].max() < 2:
+        return True
+    if age_us > LONGEST_STEP_US:
+        return False
+    if (facts["gathers"][anchor] and not len(scatters)) or (pace.has_siblings and not layout.host.max()):
+        return bool(ops < _LAYERS_IN_STEP)
+    if pace.loses_many():
+        return bool(ops < _LOSSY_BUCKETS_IN_STEP)
+    return bool(pace.step_us > _SLOW_US and ops < _BUCKETS_IN_STEP)
+
+
+def _has_shown_its_step(pace: Pace, layout: Layout, gpu: int) -> bool:
+    """Whether a pipeline has twice run a collective that joins stages or hosts, as at a step's end."""
+    facts = layout.of_series
+    ops, own = pace.anchors.channels["ops"][facts["channel"]], facts["gpu"] == gpu
+    enders = layout.across_stages
+    # Sharded layers join hosts in every microbatch, and a few slow ones would fill the span.
+    if pace.step_us < _QUICK_US or not pace.anchors.shard_layers(layout)[gpu]:
+        enders = enders | (facts["synchronous"] & (facts["nnodes"] > 1))
+    return bool(ops[enders & own if (enders & own).any() else enders].max(initial=0) >= 2)
