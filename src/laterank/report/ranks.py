@@ -26,11 +26,13 @@ class Seat:
 
 
 def natural_key(text: str) -> list[tuple[int, str]]:
-    """Sorts node2 before node10, and numbers before names."""
-    return [
-        (len(part.lstrip("0")), part) if part.isdigit() else (1 << 30, part)
-        for part in re.findall(r"[0-9]+|[^0-9]+", text)
+    """Sorts node2 before node10, and numbers before names. The dashboard lists hosts in this order too."""
+    parts = [
+        (len(digits.lstrip("0")), digits.lstrip("0")) if digits else (1 << 30, rest)
+        for digits, rest in re.findall(r"([0-9]+)|([^0-9]+)", text)
     ]
+    # The text itself parts node02 from node2.
+    return [*parts, (-1, text)]
 
 
 class Ranks:

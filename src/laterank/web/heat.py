@@ -1,6 +1,5 @@
 """The GPU-by-time heat map of the score, folded into bands where GPUs outnumber pixels."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from laterank.report.ranks import natural_key
 from laterank.web.bodies import HeatMap, HeatRow
 from laterank.web.reader import Reader, grid
 from laterank.web.scope import COLUMNS, Span, column_of, in_span
@@ -15,11 +15,6 @@ from laterank.web.scope import COLUMNS, Span, column_of, in_span
 MAX_ROWS = 64
 # With more GPUs than can each have a label, the worst are listed apart.
 _LABELLED_ROWS, _WORST = 32, 6
-
-
-def natural(name: str) -> list[tuple[str, int]]:
-    """A sort key that puts node2 before node10."""
-    return [(text, int(digits or -1)) for text, digits in re.findall(r"([^0-9]*)([0-9]{0,18})", name)]
 
 
 @dataclass(frozen=True)
@@ -57,11 +52,8 @@ def read_scores(reader: Reader, condition: str, parameters: Mapping[str, Any], s
         {**parameters, **span.parameters()},
     )
     gpus = table.drop_columns("cells").rename_columns({"bus_id": "gpu"}).to_pylist()
-    hosts = {host: natural(host) for host in {gpu["host"] for gpu in gpus}}
-    keys = [
-        (gpu["job"], hosts[gpu["host"]], gpu["host"], gpu["gpu"] or "", gpu["pid"], gpu["slot"])
-        for gpu in gpus
-    ]
+    hosts = {host: natural_key(host) for host in {gpu["host"] for gpu in gpus}}
+    keys = [(gpu["job"], hosts[gpu["host"]], gpu["gpu"] or "", gpu["pid"], gpu["slot"]) for gpu in gpus]
     order = sorted(range(len(gpus)), key=keys.__getitem__)
     return Scores([gpus[index] for index in order], grid(table, "cells", span)[order])
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from laterank.report.ranks import natural_key
 from laterank.web.bodies import Flow, Matrix
-from laterank.web.heat import natural
 from laterank.web.reader import Reader
 from laterank.web.scope import in_span
 from laterank.web.traffic import CALL_TIME
@@ -50,7 +50,7 @@ def _end(row: Mapping[str, Any], side: str) -> _End:
 
 def fold(rows: Sequence[Mapping[str, Any]]) -> Matrix:
     ends = {_end(row, side) for row in rows for side in ("from", "to")}
-    hosts = sorted({host for host, _, _ in ends}, key=lambda host: (natural(host), host))
+    hosts = sorted({host for host, _, _ in ends}, key=natural_key)
     host_place = {host: index for index, host in enumerate(hosts)}
     if len(ends) <= MAX_SIDE:
         ordered = sorted(ends, key=lambda end: (host_place[end[0]], end))

@@ -74,3 +74,8 @@ def test_two_processes_never_share_a_name(seats):
 def test_names_sort_as_people_count():
     names = ["2", "10", "node2:9", "node2:10", "node10:1"]
     assert sorted(["node10:1", "10", "node2:10", "2", "node2:9"], key=natural_key) == names
+
+
+def test_zeros_before_a_number_do_not_move_its_name():
+    names = ["gpu", "gpu7", "gpu08", "gpu8", "gpu009", "gpu10"]
+    assert sorted(["gpu10", "gpu009", "gpu8", "gpu08", "gpu7", "gpu"], key=natural_key) == names
