@@ -64,8 +64,8 @@ class DiagnoseOptions(JsonOptions, LauncherOptions, StoreOptions):
 def run(options: DiagnoseOptions) -> int:
     from laterank.diagnosis.attempts import Span
     from laterank.diagnosis.diagnose import diagnose_job, summarise_jobs
-    from laterank.diagnosis.history import history_lines, host_history
-    from laterank.diagnosis.render import diagnosis_lines, list_lines
+    from laterank.diagnosis.history import host_history
+    from laterank.diagnosis.render import diagnosis_lines, history_lines, list_lines
     from laterank.sinks.store import open_store
 
     within, rows = Span.of(options.since, options.until), options.limit or _SCREEN_ROWS

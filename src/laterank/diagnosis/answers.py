@@ -3,9 +3,8 @@
 from laterank.baselines.plan import plan_pairs
 from laterank.diagnosis.bandwidth import Rating
 from laterank.diagnosis.case import Case
-from laterank.diagnosis.cause import Cause
 from laterank.diagnosis.comparison import split
-from laterank.diagnosis.health import Difference, summarise
+from laterank.diagnosis.health import summarise
 from laterank.diagnosis.model import Answer
 from laterank.incidents import Evidence, Suspect
 from laterank.wording import counted, duration, figure, listed, size
@@ -75,7 +74,7 @@ def _unknown(case: Case) -> list[Answer]:
         Answer(question=_KIND, answer=f"The data cannot say. {missing[0].upper()}{missing[1:].rstrip('.')}.")
     ]
     if hint := case.hint:
-        node = case.facts.node_of.get(hint.host, hint.host)
+        node = case.facts.node(hint.host)
         who = f"every process of {node}" if hint.pid is None else f"{node} pid {hint.pid}"
         answer = (
             f"A hint, not a verdict: {who} makes its NCCL calls {duration(hint.late_us / 1e6)} after "
@@ -162,11 +161,11 @@ def _network_extent(case: Case, evidence: Evidence) -> Answer:
 def _which_link(case: Case) -> Answer:
     cause = case.cause
     details = []
-    nodes = {case.facts.node_of.get(host, host) for host in cause.hosts or case.facts.node_of}
+    nodes = {case.facts.node(host) for host in cause.hosts or case.facts.node_of}
     tested = [pair for pair in case.pair_tests.runs if nodes.intersection(pair.hosts) and pair.expected_gbs]
     if slow := sorted({" + ".join(pair.hosts) for pair in tested if pair.outcome == "slow"}):
         details.append(f"Slow in the imported pairwise tests: {listed(slow, most=3)}.")
-    if shared := sorted({case.facts.node_of.get(host, host) for host in cause.hosts_like_fabric}):
+    if shared := sorted({case.facts.node(host) for host in cause.hosts_like_fabric}):
         answer = f"That of {listed(shared, 'or', most=4)}, or the fabric. The pairwise tests below decide."
     elif cause.finding == "slow_fabric":
         answer = (
@@ -201,37 +200,15 @@ def _late_gpu(case: Case, evidence: Evidence) -> Answer:
     return Answer(question=_WHO, answer=f"Someone: {'; '.join(scored + more) or 'a GPU'}.", details=details)
 
 
-def _bears_on(cause: Cause, difference: Difference) -> bool:
-    device = difference.device
-    # What its peers have too does not explain why one suspect differs from them.
-    if difference.shared and cause.suspects:
-        return False
-    if device.side == "nic":
-        return cause.is_network or cause.finding == "stall"
-    gpus = {each.gpu for each in cause.suspects if (each.node or each.host) == device.node} or {None}
-    # A GPU reaches its NIC through PCIe.
-    return (not cause.is_network or difference.metric == "pcie_width") and bool(gpus & {None, device.name})
-
-
-def _nodes_in_question(case: Case) -> list[str]:
-    node_of = case.facts.node_of
-    return [node_of.get(host, host) for host in case.cause.hosts] or sorted(set(node_of.values()))
-
-
-def health_findings(case: Case) -> list[Difference]:
-    found = (each for node in _nodes_in_question(case) for each in case.health.get(node, []))
-    return [each for each in found if _bears_on(case.cause, each)]
-
-
 def _fault(case: Case) -> Answer:
-    details = summarise(health_findings(case))
+    details = summarise(case.health_findings)
     if len(details) > _MOST_DETAILS:
         details[_MOST_DETAILS - 1 :] = [
             f"And {len(details) - _MOST_DETAILS + 1} more, in the view node_health."
         ]
     if details:
         answer = "Node health shows:"
-    elif reporting := [node for node in _nodes_in_question(case) if node in case.health]:
+    elif reporting := [node for node in case.nodes_in_question if node in case.health]:
         answer = f"Nothing stands out in the node health of {listed(reporting, most=2)}."
     else:
         answer = "No node health was sampled then; `laterank tail` does that."

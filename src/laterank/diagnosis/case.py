@@ -93,7 +93,7 @@ class Case:
         span = self.facts.span
         if span and self.attempt.incidents and self.attempt.verdict == "stalled":
             span = last_minutes(Span(span.since, max(span.until, self.attempt.incidents[0].updated_at)))
-        nodes = sorted(set(self.facts.node_of.values()))
+        nodes = self.facts.nodes
         return read_devices(self._store, nodes, span) if span and nodes else []
 
     @cached_property
@@ -174,6 +174,15 @@ class Case:
         return suspect.model_copy(update={"gpu": gpu})
 
     @property
+    def nodes_in_question(self) -> list[str]:
+        return [self.facts.node(host) for host in self.cause.hosts] or self.facts.nodes
+
+    @cached_property
+    def health_findings(self) -> list[Difference]:
+        found = (each for node in self.nodes_in_question for each in self.health.get(node, []))
+        return [each for each in found if _bears_on(self.cause, each)]
+
+    @property
     def gpu_hours_lost(self) -> float | None:
         """For transfers that were always slow: their cost in the minutes examined, over the whole time."""
         rating = self.fault.rating
@@ -181,6 +190,18 @@ class Case:
             return self.attempt.gpu_hours_lost
         lost = max(comm.cost for comm in rating.slow) * self.attempt.gpus * self.recorded.length_s / 3600
         return lost + (self.attempt.gpu_hours_lost or 0)
+
+
+def _bears_on(cause: Cause, difference: Difference) -> bool:
+    device = difference.device
+    # What its peers have too does not explain why one suspect differs from them.
+    if difference.shared and cause.suspects:
+        return False
+    if device.side == "nic":
+        return cause.is_network or cause.finding == "stall"
+    gpus = {each.gpu for each in cause.suspects if (each.node or each.host) == device.node} or {None}
+    # A GPU reaches its NIC through PCIe.
+    return (not cause.is_network or difference.metric == "pcie_width") and bool(gpus & {None, device.name})
 
 
 def open_cases(

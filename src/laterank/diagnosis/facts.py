@@ -166,6 +166,13 @@ class Facts:
         logged = {} if self.gpus else {e.host: e.node or e.host for e in self.events if e.host}
         return logged | {gpu.host: gpu.node for gpu in self.gpus}
 
+    @property
+    def nodes(self) -> list[str]:
+        return sorted(set(self.node_of.values()))
+
+    def node(self, host: str) -> str:
+        return self.node_of.get(host, host)
+
     @cached_property
     def transfers(self) -> list[Transfer]:
         return read_transfers(self.store, [(self.attempt, self.span)])[0]

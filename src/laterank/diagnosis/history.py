@@ -3,46 +3,18 @@
 import difflib
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Literal
-
-from pydantic import BaseModel
 
 from laterank.baselines.catalog import load_runs
 from laterank.baselines.runs import Run
 from laterank.diagnosis.attempts import ALWAYS, SINCE, UNTIL, Span, find_attempts
 from laterank.diagnosis.case import Case, open_cases
 from laterank.diagnosis.health import read_changes
-from laterank.diagnosis.render import wrapped
+from laterank.diagnosis.model import HostHistory, Role, Visit
 from laterank.errors import BadInput
-from laterank.incidents import Verdict
 from laterank.sinks.store import Store
-from laterank.wording import columns, counted, listed, moment, quoted
+from laterank.wording import counted, listed, quoted
 
-Role = Literal["culprit", "suspect", "clear", "unknown"]
 _IS_HOST = "(host = {short:String} OR node = {name:String})"
-
-
-class Visit(BaseModel):
-    """The host's part in one attempt, or in the part of it on one side of the repair."""
-
-    job: str
-    attempt: str
-    started_at: datetime | None
-    verdict: Verdict
-    role: Role
-    # Of its worst GPU, as a mean over the time.
-    score: float | None
-    after_repair: bool
-
-
-class HostHistory(BaseModel):
-    host: str
-    summary: str
-    # None without a time of repair, or without evidence on both sides of it.
-    repair_helped: bool | None
-    # Oldest first.
-    jobs: list[Visit]
-    changes: list[str]
 
 
 def host_history(
@@ -150,21 +122,3 @@ def _of_repair(visits: Sequence[Visit]) -> tuple[str, bool | None]:
     if "clear" not in roles_after or "suspect" in roles_after:
         return f"It is too early to say whether the repair helped. {tallies}", None
     return f"The repair helped. {tallies}", True
-
-
-def history_lines(history: HostHistory, limit: int) -> list[str]:
-    rows = [["JOB", "STARTED (UTC)", "JOB'S VERDICT", "THIS HOST", "MEAN SCORE", ""]]
-    for visit in history.jobs[-limit:]:
-        started = moment(visit.started_at) if visit.started_at else ""
-        score = "" if visit.score is None else f"{visit.score:.3f}"
-        rows.append(
-            [visit.job, started, visit.verdict, visit.role, score, "after the repair" * visit.after_repair]
-        )
-    lines = [
-        *wrapped(f"{history.host}: {history.summary}"),
-        "",
-        *(columns(rows, right=(4,)) if history.jobs else []),
-    ]
-    if len(history.jobs) > limit:
-        lines.append(f"And {len(history.jobs) - limit} earlier: raise --limit.")
-    return lines + (["", *history.changes[-limit:]] if history.changes else [])

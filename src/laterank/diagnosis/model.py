@@ -20,6 +20,7 @@ Finding = Literal[
     "unknown",
 ]
 Basis = Literal["the job's own records", "the baselines", "the earlier job"]
+Role = Literal["culprit", "suspect", "clear", "unknown"]
 
 
 class Answer(BaseModel):
@@ -101,3 +102,26 @@ class Diagnosis(JobSummary):
     # The first node to log in to.
     log_in_to: str | None
     next_steps: list[NextStep]
+
+
+class Visit(BaseModel):
+    """The host's part in one attempt, or in the part of it on one side of the repair."""
+
+    job: str
+    attempt: str
+    started_at: datetime | None
+    verdict: Verdict
+    role: Role
+    # Of its worst GPU, as a mean over the time.
+    score: float | None
+    after_repair: bool
+
+
+class HostHistory(BaseModel):
+    host: str
+    summary: str
+    # None without a time of repair, or without evidence on both sides of it.
+    repair_helped: bool | None
+    # Oldest first.
+    jobs: list[Visit]
+    changes: list[str]

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from laterank.baselines.plan import FOLDER, Launch, Launcher, plan_pairs
-from laterank.diagnosis.answers import health_findings
 from laterank.diagnosis.case import Case
 from laterank.diagnosis.model import NextStep
 from laterank.wording import shell
@@ -36,23 +35,22 @@ def _host_or_fabric_pairs(suspects: list[str], others: list[str]) -> list[tuple[
 class Advisor:
     def __init__(self, case: Case, launcher: Launcher, store_flags: Sequence[str]) -> None:
         self._case, self._launcher, self._store_flags = case, launcher, store_flags
-        self._nodes = sorted(set(case.facts.node_of.values()))
+        self._nodes = case.facts.nodes
         self._suspects = list(dict.fromkeys(each.node or each.host for each in case.cause.suspects))
         events = case.facts.on_sockets or case.facts.without_gpudirect
         self._misconfigured = next((node for event in events if (node := event.node or event.host)), None)
-        self._findings = health_findings(case)
         self.node = self._first_node()
 
     def _first_node(self) -> str | None:
         """None where nothing sets one apart: the first of thirty equal suspects is most likely healthy."""
         case = self._case
         if case.hint:
-            return case.facts.node_of.get(case.hint.host, case.hint.host)
+            return case.facts.node(case.hint.host)
         if case.cause.finding == "uneven_workload":
             return self._misconfigured
         if self._suspects and (not case.cause.is_network or len(self._suspects) <= 2):
             return self._suspects[0]
-        odd = [each.device.node for each in self._findings if not each.shared]
+        odd = [each.device.node for each in case.health_findings if not each.shared]
         return self._misconfigured or (
             odd[0] if odd and case.cause.finding not in ("none", "unknown") else None
         )
@@ -115,7 +113,7 @@ class Advisor:
             links = [_ssh(node, "nvidia-smi", "nvlink", flag) for flag in ("--status", "--errorcounters")]
             yield _step("Read the speed and errors of its NVLinks", *links)
         elif case.cause.is_network:
-            devices = [each.device for each in self._findings]
+            devices = [each.device for each in case.health_findings]
             port = next((d.name.split(":") for d in devices if d.node == node and d.side == "nic"), [])
             counters = _ssh(node, "rdma", "statistic", "show", *(["link", "/".join(port)] if port else []))
             yield _step(f"Read the link's rate and counters{where}", _ssh(node, "ibstat", *port), counters)
@@ -154,7 +152,7 @@ class Advisor:
             return
         suspects = self._suspects
         if shared := self._case.cause.hosts_like_fabric:
-            suspects = sorted({self._case.facts.node_of.get(host, host) for host in shared})
+            suspects = sorted({self._case.facts.node(host) for host in shared})
             healthy = [node for node in self._nodes if node not in suspects]
             # Two hosts make one pair, which is slow whichever is at fault.
             spare = [_SPARE] if len(suspects + healthy) < 3 else []

@@ -1,16 +1,16 @@
-"""Lays out a diagnosis, or a list of jobs, for one screen."""
+"""Lays out a diagnosis, a list of jobs or a host's record for one screen."""
 
 import textwrap
 from collections.abc import Sequence
 
 from laterank.diagnosis.answers import name_of
-from laterank.diagnosis.model import Comparison, Diagnosis, JobSummary, StepTime
+from laterank.diagnosis.model import Comparison, Diagnosis, HostHistory, JobSummary, StepTime
 from laterank.wording import columns, counted, duration, figure, moment, printable
 
 _WIDTH = 100
 
 
-def wrapped(text: str, first: str = "", rest: str = "") -> list[str]:
+def _wrapped(text: str, first: str = "", rest: str = "") -> list[str]:
     return textwrap.wrap(
         printable(text),
         _WIDTH,
@@ -25,21 +25,21 @@ def diagnosis_lines(diagnosis: Diagnosis) -> list[str]:
     # "healthy" alone would mislead where all GPUs are slow together.
     but = ", but slower" if diagnosis.finding == "all_gpus_slower" else ""
     lines = [
-        *wrapped(f"{diagnosis.job}: {diagnosis.verdict}{but}. {diagnosis.summary}"),
-        *wrapped(_extent(diagnosis)),
+        *_wrapped(f"{diagnosis.job}: {diagnosis.verdict}{but}. {diagnosis.summary}"),
+        *_wrapped(_extent(diagnosis)),
         "",
     ]
     for number, answer in enumerate(diagnosis.answers, start=1):
-        lines += wrapped(f"{answer.question} {answer.answer}", f"{number}. ", "   ")
-        lines += [line for detail in answer.details for line in wrapped(detail, "   ", "     ")]
+        lines += _wrapped(f"{answer.question} {answer.answer}", f"{number}. ", "   ")
+        lines += [line for detail in answer.details for line in _wrapped(detail, "   ", "     ")]
     if diagnosis.comparison:
         lines += ["", *_comparison_lines(diagnosis, diagnosis.comparison)]
     if diagnosis.notes:
-        lines += ["", *(line for note in diagnosis.notes for line in wrapped(note, "- ", "  "))]
+        lines += ["", *(line for note in diagnosis.notes for line in _wrapped(note, "- ", "  "))]
     if diagnosis.next_steps:
         lines += ["", f"Log in to {diagnosis.log_in_to} first." if diagnosis.log_in_to else "Next:"]
     for step in diagnosis.next_steps:
-        lines += [*wrapped(f"{step.purpose}:", "", "  "), *(f"  {command}" for command in step.commands)]
+        lines += [*_wrapped(f"{step.purpose}:", "", "  "), *(f"  {command}" for command in step.commands)]
     return lines
 
 
@@ -69,7 +69,7 @@ def _comparison_lines(diagnosis: Diagnosis, comparison: Comparison) -> list[str]
     changes = " ".join(comparison.changes)
     now, earlier = comparison.now, comparison.earlier
     if not now or not earlier:
-        return wrapped(
+        return _wrapped(
             f"Against {name}: the times cannot be compared without Inspector records of both. {changes}"
         )
     speed = f"it runs at {earlier.step_us / now.step_us:.0%} of that speed"
@@ -84,7 +84,7 @@ def _comparison_lines(diagnosis: Diagnosis, comparison: Comparison) -> list[str]
         row("now", now),
     ]
     return [
-        *wrapped(f"Against {name}: {verdict}. {changes}"),
+        *_wrapped(f"Against {name}: {verdict}. {changes}"),
         *(f"  {line}" for line in columns(table, (1, 2, 3, 4))),
     ]
 
@@ -106,3 +106,21 @@ def list_lines(jobs: Sequence[JobSummary], limit: int) -> list[str]:
         )
     more = [f"And {len(jobs) - limit} more: raise --limit."] if len(jobs) > limit else []
     return columns(rows, right=(2, 3, 4)) + more
+
+
+def history_lines(history: HostHistory, limit: int) -> list[str]:
+    rows = [["JOB", "STARTED (UTC)", "JOB'S VERDICT", "THIS HOST", "MEAN SCORE", ""]]
+    for visit in history.jobs[-limit:]:
+        started = moment(visit.started_at) if visit.started_at else ""
+        score = "" if visit.score is None else f"{visit.score:.3f}"
+        rows.append(
+            [visit.job, started, visit.verdict, visit.role, score, "after the repair" * visit.after_repair]
+        )
+    lines = [
+        *_wrapped(f"{history.host}: {history.summary}"),
+        "",
+        *(columns(rows, right=(4,)) if history.jobs else []),
+    ]
+    if len(history.jobs) > limit:
+        lines.append(f"And {len(history.jobs) - limit} earlier: raise --limit.")
+    return lines + (["", *history.changes[-limit:]] if history.changes else [])
