@@ -55,7 +55,7 @@ class Reference:
     def __init__(self, runs: Iterable[Run]) -> None:
         by_shape = defaultdict(list)
         for run in runs:
-            if run.op and run.nranks and run.results and run.status != "failed":
+            if run.op and run.nranks and run.is_usable:
                 by_shape[run.op, run.nranks, len(run.hosts)].append(run)
         self._curves = {shape: typical(group) for shape, group in by_shape.items()}
 

@@ -19,7 +19,7 @@ _MOST_ROWS = 20
 def catalog_lines(runs: Sequence[Run]) -> list[str]:
     groups = defaultdict(list)
     for run in runs:
-        if run.results and run.status != "failed":
+        if run.is_usable:
             groups[str(run.op), len(run.hosts), run.nranks].append(run)
     rows = [["OP", "HOSTS", "RANKS", "RUNS", "SIZES", "PEAK BUS GB/S", "ON"]]
     for (op, nhosts, nranks), group in sorted(groups.items()):

@@ -55,7 +55,7 @@ class Review(BaseModel):
 def review(runs: Sequence[Run], burn_in: Sequence[Run] = ()) -> Review:
     """`runs` come oldest first."""
     latest = {(run.op, run.nranks, run.hosts or run.id): run for run in runs}
-    earlier = _by_shape([run for run in burn_in if run.status != "failed" and run.results])
+    earlier = _by_shape([run for run in burn_in if run.is_usable])
     judged = []
     for shape, group in _by_shape(list(latest.values())).items():
         judged += _judge_shape(group, earlier.get(shape, []))

@@ -67,6 +67,11 @@ class Run:
     message: str | None = None
     measured_at: datetime | None = None
 
+    @property
+    def is_usable(self) -> bool:
+        """Whether its figures can stand for the hardware. Those of an unfinished run can."""
+        return bool(self.results) and self.status != "failed"
+
     def busbw_by_size(self) -> dict[int, float]:
         return medians((result.bytes, result.busbw_gbs) for result in self.results)
 
