@@ -27,6 +27,10 @@ class StoreOptions(Options):
         None, ge=0, le=3650, description="days to keep windows, 0 for good; remembered, and 180 at first"
     )
 
+    @property
+    def db_is_server(self) -> bool:
+        return "://" in self.db
+
 
 class AlertOptions(Options):
     alertmanager: list[str] = Field([], repr=False, description="an Alertmanager's URL; repeat for a cluster")

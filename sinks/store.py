@@ -83,7 +83,7 @@ class Store:
 def open_store(options: StoreOptions, *, create: bool = False, hold: bool = False) -> Iterator[Store]:
     """`create` makes the store if it is missing. `hold` is for a process that stays, and answers others."""
     backend: Backend
-    if "://" in options.db:
+    if options.db_is_server:
         from laterank.sinks.server import Server
 
         backend = Server(options)
@@ -93,6 +93,6 @@ def open_store(options: StoreOptions, *, create: bool = False, hold: bool = Fals
         backend = Folder.open(options.db, create=create, hold=hold)
     with closing(backend):
         # A folder that has come this far is a store, even if its maker was killed before the first table.
-        migrate(backend, create=create or "://" not in options.db)
+        migrate(backend, create=create or not options.db_is_server)
         apply_retention(backend, options)
         yield Store(backend)

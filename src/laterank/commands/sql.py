@@ -85,7 +85,7 @@ def _resolve(text: str, given: dict[str, str]) -> tuple[str, dict[str, str]]:
         text, defaults = query.sql, query.defaults
     elif re.fullmatch(r"[\w.-]+", text):
         queries = named_queries()
-        named = queries.get(text.replace("-", "_")) or queries.get(text.replace("_", "-"))
+        named = queries.get(text.replace("_", "-"))
         if named is None:
             close = difflib.get_close_matches(text, queries, n=1)
             advice = f"Did you mean {close[0]}?" if close else "`laterank sql --list` shows them."
@@ -132,7 +132,7 @@ def run(options: SqlOptions) -> int:
         from laterank.sinks.migrate import replicated_schema
         from laterank.sinks.server import Server
 
-        database = Server(options).database if "://" in options.db else DATABASE
+        database = Server(options).database if options.db_is_server else DATABASE
         print(replicated_schema(options.replicated_schema, database), end="")
         return 0
     if options.list or options.query is None:

@@ -55,7 +55,7 @@ def _jobs(options: ReportOptions) -> Iterator[tuple[Store, list[str], bool]]:
     """The store, the jobs to report on, and whether the store outlasts this command."""
     missing = [name for name in options.targets if name != "-" and not os.path.lexists(name)]
     only_paths = bool(options.targets) and not missing
-    has_store = "://" in options.db or Path(options.db).is_dir()
+    has_store = options.db_is_server or Path(options.db).is_dir()
     # A job is often named after its folder. The folder is meant, unless a store was named that has the job.
     if not only_paths or (has_store and "db" in options.model_fields_set):
         if missing and not has_store:
