@@ -6,6 +6,9 @@ from datetime import datetime
 
 import msgspec
 
+# For every query that alerting makes: a store that hangs must not hold its threads for good.
+QUERY_TIMEOUT_S = 10
+
 
 class Alert(msgspec.Struct, frozen=True):
     # Equal in every notice of one alert, and all that a receiver needs to drop a repeat.

@@ -6,7 +6,7 @@ from datetime import datetime
 import msgspec
 import pyarrow as pa
 
-from laterank.sinks.alerts.alert import Alert
+from laterank.sinks.alerts.alert import QUERY_TIMEOUT_S, Alert
 from laterank.sinks.alerts.outbox import Entry
 from laterank.sinks.store import Store
 
@@ -22,7 +22,7 @@ WHERE state != 'done' OR stored_at >= {cutoff:DateTime64(6)} OR id IN (
 
 def load_entries(store: Store, cutoff: datetime) -> dict[str, list[Entry]]:
     entries: dict[str, list[Entry]] = {}
-    for row in store.rows(_LOAD, {"cutoff": cutoff}, timeout_s=10):
+    for row in store.rows(_LOAD, {"cutoff": cutoff}, timeout_s=QUERY_TIMEOUT_S):
         entry = Entry(msgspec.json.decode(row["alert"], type=Alert), row["state"], row["version"])
         entries.setdefault(row["receiver"], []).append(entry)
     return entries

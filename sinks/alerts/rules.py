@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from laterank.errors import BadInput, Unavailable
-from laterank.sinks.alerts.alert import Alert, known, make_labels
+from laterank.sinks.alerts.alert import QUERY_TIMEOUT_S, Alert, known, make_labels
 from laterank.sinks.queries import NamedQuery, decode_sql, parse_query
 from laterank.sinks.statements import single_read
 from laterank.sinks.store import Store
 
 MAX_ALERTS = 1000
 SOURCE_PREFIX = "rule:"
-_TIMEOUT_S = 10
 # Numbers that say who, unlike measurements, which change while the alert stays the same.
 _NUMERIC_LABELS = ("pid", "rank")
 
@@ -41,7 +40,7 @@ def load_rules(paths: Sequence[Path]) -> list[NamedQuery]:
 
 def check_rule(store: Store, rule: NamedQuery) -> None:
     try:
-        store.query(f"DESCRIBE ({single_read(rule.sql)}\n)", rule.defaults, timeout_s=_TIMEOUT_S)
+        store.query(f"DESCRIBE ({single_read(rule.sql)}\n)", rule.defaults, timeout_s=QUERY_TIMEOUT_S)
     except BadInput as error:
         raise BadInput(f"the alert rule {rule.name} cannot be used: {error}") from None
     except Unavailable:
@@ -65,7 +64,7 @@ def _alert(rule: NamedQuery, row: dict[str, Any], now: datetime) -> Alert:
 def rule_alerts(store: Store, rule: NamedQuery, now: datetime) -> list[Alert]:
     sql = f"SELECT * FROM ({single_read(rule.sql)}\n) LIMIT {MAX_ALERTS + 1}"
     try:
-        rows = store.rows(sql, rule.defaults, timeout_s=_TIMEOUT_S)
+        rows = store.rows(sql, rule.defaults, timeout_s=QUERY_TIMEOUT_S)
     except (ValueError, OverflowError, LookupError) as error:
         raise BadInput(f"it returns a value that cannot be read ({error}). Convert it to text.") from None
     if len(rows) > MAX_ALERTS:

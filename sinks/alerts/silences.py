@@ -7,6 +7,7 @@ from datetime import datetime
 import pyarrow as pa
 
 from laterank.errors import BadInput
+from laterank.sinks.alerts.alert import QUERY_TIMEOUT_S
 from laterank.sinks.store import Store
 from laterank.tables import TIME
 
@@ -45,7 +46,7 @@ def add_silence(
 
 def active_silences(store: Store, now: datetime) -> list[Silence]:
     sql = "SELECT * FROM silences WHERE ends_at > {now:DateTime64(6)} ORDER BY ends_at, id"
-    return [Silence(**row) for row in store.rows(sql, {"now": now}, timeout_s=10)]
+    return [Silence(**row) for row in store.rows(sql, {"now": now}, timeout_s=QUERY_TIMEOUT_S)]
 
 
 def remove_silence(store: Store, now: datetime, silence_id: str) -> Silence:

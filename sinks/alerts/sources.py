@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 from typing import Any
 
-from laterank.sinks.alerts.alert import Alert, known, make_labels
+from laterank.sinks.alerts.alert import QUERY_TIMEOUT_S, Alert, known, make_labels
 from laterank.sinks.store import Store
 from laterank.wording import listed, shell
 
@@ -21,7 +21,8 @@ SELECT * FROM (
 
 
 def incidents_fingerprint(store: Store) -> bytes:
-    return b"".join(store.output(_PROBE, "TSV", settings={"max_execution_time": "10"}, streaming=False))
+    settings = {"max_execution_time": str(QUERY_TIMEOUT_S)}
+    return b"".join(store.output(_PROBE, "TSV", settings=settings, streaming=False))
 
 
 def _command(store: Store, name: str, argument: str) -> str:
@@ -81,7 +82,7 @@ def _missing(
 def incident_alerts(store: Store, cutoff: datetime) -> list[Alert]:
     """Evidence from before `cutoff` is too old to be news."""
     alerts = []
-    for row in store.rows(_INCIDENTS, {"cutoff": cutoff}, timeout_s=10):
+    for row in store.rows(_INCIDENTS, {"cutoff": cutoff}, timeout_s=QUERY_TIMEOUT_S):
         command = _command(store, "diagnose", row["job"])
         alerts.append(_incident_alert(row, command))
         if row["resolution"] == "no_data" and row["fresh"]:
@@ -97,7 +98,7 @@ def telemetry_alerts(
 ) -> list[Alert]:
     """Only the stream can tell that an agent fell silent. A row that is merely old means that it lags."""
     alerts, stale = [], []
-    for row in store.rows(_QUIET_NODES, {"quiet_since": quiet_since}, timeout_s=10):
+    for row in store.rows(_QUIET_NODES, {"quiet_since": quiet_since}, timeout_s=QUERY_TIMEOUT_S):
         node, seen = row["node"], row["last_seen"]
         if row["state"] == "silent":
             summary = (
