@@ -27,7 +27,10 @@ _OP_TYPES = {
     )
 } | {b"Broadcast": "ncclBcast"}
 _TYPE_BYTES = (1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1)
-_RECORD = re.compile(rb'"(?:coll|p2p)": ?"(\w+)"[^\n]*?_msg_size_bytes": ?(\d{1,20})')
+# From the brace, as a record has four of those and forty quotes at which a search could begin.
+_RECORD = re.compile(
+    rb'\{"(?:coll|p2p)": ?"(\w++)"(?:, ?"\w++": ?[^,\n]*+)*?, ?"(?:coll|p2p)_msg_size_bytes": ?(\d{1,20})'
+)
 _CALL = re.compile(rb"NCCL INFO (\w+): opCount [^\n]*? count (\d{1,20}) datatype (\d{1,2}) [^\n]*?\[nranks=")
 _VERSION = re.compile(rb":(\d{1,10}):\d+ \[\d+\] NCCL INFO [NR]CCL version[ :]+([\d.]{1,16})")
 _LIBRARY_VERSION = re.compile(r"\.so\.(\d+\.[\d.]+)$")

@@ -11,7 +11,7 @@ import socketserver
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
 from typing import Self, TypeVar
 
@@ -161,13 +161,12 @@ class Monitor:
                 raise BadInput(
                     f"cannot listen on {self._address}: {error.strerror}. Choose another --metrics address."
                 ) from None
-            threading.Thread(target=self._server.serve_forever, name="metrics", daemon=True).start()
+            threading.Thread(target=self._server.serve, name="metrics", daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._server:
-            self._server.shutdown()
-            self._server.server_close()
+            self._server.close()
 
 
 class _Server(socketserver.ThreadingTCPServer):
@@ -176,7 +175,20 @@ class _Server(socketserver.ThreadingTCPServer):
     def __init__(self, address: tuple[str, int], monitor: Monitor) -> None:
         self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
         self.monitor = monitor
+        self._closing = False
         super().__init__(address, _Handler)
+
+    def serve(self) -> None:
+        """Unlike `serve_forever`, sleeps until a request comes. An idle agent would feel each waking."""
+        while not self._closing:
+            with suppress(OSError):
+                self.process_request(*self.get_request())
+
+    def close(self) -> None:
+        self._closing = True
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)  # Wakes `serve`.
+        self.server_close()
 
 
 class _Handler(BaseHTTPRequestHandler):

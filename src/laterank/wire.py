@@ -19,7 +19,7 @@ _LAST_VERSION = 8
 # Bounds what one message may cost its reader, however well it compresses.
 MAX_PLAIN_BYTES = 16 << 20
 # A line repeats the last few, so a small table finds as much as level 1, in three quarters of the time.
-_PACKING = zstandard.ZstdCompressionParameters.from_level(1, hash_log=11, min_match=6, window_log=17)
+_PACKING = zstandard.ZstdCompressionParameters.from_level(1, hash_log=11, min_match=7, window_log=17)
 _PREFIX = b"F" + bytes([VERSION])
 
 
