@@ -6,8 +6,6 @@ from laterank.stream.columns import Array, Columns, Runs, changes, order_by, tak
 
 # Records written closer together than this belong to one pass of the dump thread.
 SAME_PASS_US = 200
-# A pipeline stage has two neighbours. With more peers, a communicator carries an all-to-all.
-MOST_NEIGHBOURS = 2
 
 
 def p2p_inside_us(p2p: Columns, state: Columns) -> Array:

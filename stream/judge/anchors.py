@@ -21,6 +21,8 @@ _CHANNEL_STATE = {
     "longest_gap_us": 0,
     "last_seq": -1,
 }
+# Nothing longer is taken for one step.
+LONGEST_STEP_US = 180_000_000
 # Smaller collectives carry a loss or a flag, and often not in every step.
 _PAYLOAD_BYTES = 1 << 20
 # After this many points a GPU keeps its anchor, lest a checkpoint's rare collective take over.
@@ -63,7 +65,11 @@ class Anchors(msgspec.Struct):
         np.minimum.at(state["first_us"], active, rows["first_us"])
         state["seen_us"][active] = now_us
 
-        unfit = now_us - state["seen_us"] > 3 * np.maximum(state["longest_gap_us"], window_us)
+        # Gradients pause for a forward pass, and so far only the job's first may have shown how long that is.
+        first_gap_us = state["first_us"] - state["first_us"].min()
+        first_gap_us *= (first_gap_us < LONGEST_STEP_US) & (state["ops"] > 1)
+        longest_gap_us = np.maximum(state["longest_gap_us"], first_gap_us)
+        unfit = now_us - state["seen_us"] > 3 * np.maximum(longest_gap_us, window_us)
         small = state["bytes"] < state["records"] * (_PAYLOAD_BYTES >> 10)
         standing = unfit * 2 + small
         young = points.min() < _SETTLED_POINTS

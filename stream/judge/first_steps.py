@@ -3,12 +3,13 @@
 Until a step has been seen to end, one long step with many collectives looks like many short ones.
 """
 
+from laterank.stream.judge.anchors import LONGEST_STEP_US
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.pace import WALL_US, Pace
-from laterank.stream.judge.rhythm import LONGEST_STEP_US
 
-# Periods of an anchor, and how often it may run in one step that is longer than a span.
-_QUICK_US, _SLOW_US = 200_000, 2_000_000
+# An anchor with a shorter period has run too often for one step by the time that a span has passed.
+_QUICK_US = 200_000
+# How often an anchor may run in one step that is longer than a span.
 _LAYERS_IN_STEP, _BUCKETS_IN_STEP = 100, 9
 # With records lost, buckets cannot be told by how their lateness climbs.
 _LOSSY_BUCKETS_IN_STEP = 40
@@ -29,7 +30,7 @@ def is_early(pace: Pace, layout: Layout, gpu: int) -> bool:
     age_us, ops = pace.cut_us - started_us, channels["ops"][facts["channel"][anchor]]
     if age_us > _LONGEST_FIRST_STEP_US:
         return False
-    if layout.stage[gpu] >= 0 and age_us < LONGEST_STEP_US and not _has_shown_its_step(pace, layout, gpu):
+    if layout.stage[gpu] >= 0 and not _has_shown_its_step(pace, layout, gpu):
         return True
     if pace.step_us <= _QUICK_US:
         return False
@@ -45,9 +46,7 @@ def is_early(pace: Pace, layout: Layout, gpu: int) -> bool:
         return False
     if (facts["gathers"][anchor] and not len(scatters)) or (pace.has_siblings and not layout.host.max()):
         return bool(ops < _LAYERS_IN_STEP)
-    if pace.loses_many():
-        return bool(ops < _LOSSY_BUCKETS_IN_STEP)
-    return bool(pace.step_us > _SLOW_US and ops < _BUCKETS_IN_STEP)
+    return bool(ops < (_LOSSY_BUCKETS_IN_STEP if pace.loses_many() else _BUCKETS_IN_STEP))
 
 
 def _has_shown_its_step(pace: Pace, layout: Layout, gpu: int) -> bool:

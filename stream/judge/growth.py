@@ -11,6 +11,8 @@ _STATE = {"points": 0, "sum_us": 0.0, "squares": 0.0, "inside_us": 0.0, "growth"
 _WARM_POINTS, _BASE_POINTS = 2, 6
 # A baseline that varies by more comes from uneven work, or from points that hold only part of a step.
 _MOST_VARIATION = 0.1
+# A GPU with no peer at all has only its past. A rougher one will do then, with its variation as a margin.
+_MOST_VARIATION_ALONE = 0.25
 
 
 class Growth(msgspec.Struct):
@@ -21,7 +23,7 @@ class Growth(msgspec.Struct):
         for name, fill in _STATE.items():
             self.gpus[name][moved] = fill
 
-    def slowdown(self, gpus: Array, own: Array, step_us: Array) -> Array:
+    def slowdown(self, gpus: Array, own: Array, step_us: Array, alone: Array) -> Array:
         """The share of wall time by which own time has grown beyond the job's growth; NaN if unknown."""
         state, own_us = self.gpus, np.maximum(own * step_us, 1)
         taken = state["points"][gpus] - _WARM_POINTS
@@ -31,11 +33,14 @@ class Growth(msgspec.Struct):
         state["inside_us"][gpus] += (step_us - own_us) * learning / _BASE_POINTS
         state["points"][gpus] += 1
         base_us = np.maximum(state["sum_us"][gpus] / _BASE_POINTS, 1)
-        steady = state["squares"][gpus] / _BASE_POINTS <= base_us**2 * (1 + _MOST_VARIATION**2)
+        variation = np.sqrt(np.maximum(state["squares"][gpus] / _BASE_POINTS / base_us**2 - 1, 0))
+        steady = variation <= np.where(alone, _MOST_VARIATION_ALONE, _MOST_VARIATION)
+        # An unsteady baseline is too rough to blame its GPU, but still shows that the whole job has grown.
+        state["growth"][gpus] = np.where(taken >= _BASE_POINTS, own_us / base_us, 1)
         known = (taken >= _BASE_POINTS) & steady
-        state["growth"][gpus] = np.where(known, own_us / base_us, 1)
         # Victims' own time seems to shrink where their waiting overlaps compute, which makes nobody slower.
         usual = max(quantile(state["growth"], TYPICAL), 1)
         # A slow GPU waits no more than before. One that does has others, or the network, to thank.
         known &= step_us - own_us <= state["inside_us"][gpus] + (own_us - base_us) / 2
-        return np.where(known, own * (1 - usual / state["growth"][gpus]), np.nan)
+        margin = 1 + variation * (variation > _MOST_VARIATION)
+        return np.where(known, own * (1 - usual * margin / state["growth"][gpus]), np.nan)

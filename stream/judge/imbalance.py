@@ -52,9 +52,8 @@ class Imbalance(msgspec.Struct):
             layout, pace, moment, least
         )
         if is_open:
-            patience_us = max(options.resolve_after_s * 1e6, options.page_after_steps * pace.step_us)
             # One schedule of checkpoints is one incident, for as long as it costs much at all.
-            patience_us = max(patience_us, self.pause_us / least)
+            patience_us = max(pace.resolve_after_us(options), self.pause_us / least)
             if ledger.follow(
                 _CAUSE, finding.score if finding else 0, finding is not None, moment, patience_us
             ):

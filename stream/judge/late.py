@@ -36,7 +36,7 @@ class LateRanks:
                     ledger.resolve(cause, "no_data", moment)
                 continue
             worst = float(np.nanmax(score[case.gpus]))
-            patience_us = max(options.resolve_after_s * 1e6, options.page_after_steps * self._pace.step_us)
+            patience_us = pace.resolve_after_us(options)
             if ledger.follow(cause, worst, worst >= options.page_score / 2, moment, patience_us):
                 # The evidence of a fault outlives its recovery: a fading score does not replace it.
                 latest = np.nanmax(self._pace.history[EXCESS, case.gpus, -1])

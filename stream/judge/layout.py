@@ -10,9 +10,11 @@ import numpy as np
 from laterank.incidents import Suspect
 from laterank.stream.bandwidth import bus_factor
 from laterank.stream.columns import Array, Columns
-from laterank.stream.inside import MOST_NEIGHBOURS
 from laterank.stream.judge.stages import Lane, pipeline_stages
 from laterank.stream.notes import P2P_OPS, SYNCHRONOUS_OPS, Series
+
+# A pipeline stage has two neighbours. With more peers, a communicator carries an all-to-all.
+_MOST_NEIGHBOURS = 2
 
 
 def _numbered(keys: Iterable[Hashable]) -> Array:
@@ -45,7 +47,7 @@ class Layout(msgspec.Struct, dict=True):
         for comm in touched:
             links = {(min(pair), max(pair)) for pair in self.lanes[comm] or ()}
             ends = np.unique(np.array(list(links)), return_counts=True)[1]
-            if ends.max() > MOST_NEIGHBOURS or any(low == high for low, high in links):
+            if ends.max() > _MOST_NEIGHBOURS or any(low == high for low, high in links):
                 self.lanes[comm] = None
         if touched:
             self.changed()

@@ -48,14 +48,18 @@ class Links:
             # Skewed clocks put one late collective into several windows, so the time counts too.
             proof &= ~by_past | (moment.now_us - state["good_us"][paths] >= (points - 1) * self._pace.step_us)
         cost = self._cost(paths[proof], best[proof], expected[proof]) if proof.any() else 0.0
-        if cost and (state["sender"][paths[proof]] >= 0).all():
+        score = float(np.nan_to_num(self._pace.gpus["score"]).max())
+        lateness = score if is_open else max(score, float(self._pace.history[EXCESS, :, -1].max()))
+        if (state["sender"][paths[proof]] >= 0).all():
             # So may a pipeline's, where a late GPU would explain them.
-            score = float(np.nan_to_num(self._pace.gpus["score"]).max())
-            cost *= max(score, float(self._pace.history[EXCESS, :, -1].max()) * (not is_open)) < cost / 2
+            cost *= lateness < cost / 2
             # One that was never faster may always hold some waiting, so it must cost as much as a late GPU.
             cost *= is_open or by_past[proof].any() or cost >= options.page_score
+        elif not is_open and self._pace.loses_many():
+            # And so may a collective's, if the late GPU's record was lost.
+            cost *= lateness < 2 * cost
         bad = cost >= options.page_score * _COST_PART * (0.5 if is_open else 1)
-        patience_us = max(options.resolve_after_s * 1e6, options.page_after_steps * self._pace.step_us)
+        patience_us = self._pace.resolve_after_us(options)
         if is_open:
             cost = self._felt(cost, moment.now_us - ledger.cases[_CAUSE].onset_us)
         if not (ledger.follow(_CAUSE, cost, bad, moment, patience_us) if is_open else bad):

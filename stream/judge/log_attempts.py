@@ -45,7 +45,7 @@ class LogAttempts(msgspec.Struct):
         rest = {
             key: each for key, each in logs.items() if key not in owners and (each.members or not inspected)
         }
-        groups = logged.attempts(rest) or ({"logs": []} if timeouts else {})
+        groups = logged.attempts(rest) or ({logged.UNJOINED: []} if timeouts else {})
         owners |= {process: name for name, processes in groups.items() for process in processes}
         fallback = inspected[-1].id if inspected else next(iter(groups), None)
 

@@ -9,7 +9,7 @@ from laterank.incidents import Suspect
 from laterank.stream.notes import P2P_OPS, Place, Sighting
 
 Process = tuple[str, int]
-_UNJOINED = "logs"
+UNJOINED = "logs"
 
 
 class Member(msgspec.Struct, array_like=True):
@@ -63,7 +63,7 @@ def attempts(processes: Mapping[Process, Logged]) -> dict[str, list[Process]]:
     leaders = joined(pairs)
     names = {process: f"log-{leaders[comm]}" for process, comm in pairs}
     # With only one attempt in sight, a process whose INIT lines were torn can only be part of it.
-    unjoined = next(iter(names.values())) if len(set(names.values())) == 1 else _UNJOINED
+    unjoined = next(iter(names.values())) if len(set(names.values())) == 1 else UNJOINED
     groups = defaultdict(list)
     for process in sorted(processes):
         # A process with neither communicator nor calls, such as a launcher, is no attempt beside real ones.

@@ -97,33 +97,9 @@ class Pace(msgspec.Struct):
     def _forget(self, gpus: Array) -> None:
         self.history[:, gpus], self.points[gpus], self.gpus["score"][gpus] = 0, 0, np.nan
 
-    def _follow_rhythm(self, layout: Layout, rows: Columns, now_us: int, options: StageOptions) -> bool:
-        """Returns whether a step of several anchors has just begun."""
-        # A pipeline's last stage pauses longest.
-        gpu, facts = int(layout.stage.argmax()), layout.of_series
-        anchor, ops = self.anchors.series[gpu], self.anchors.channels["ops"]
-        channel = int(facts["channel"][anchor])
-        steps = int(ops[facts["channel"][layout.across_stages]].max(initial=0))
-        if 0 < 3 * steps <= ops[channel]:
-            began = self.rhythm.observe_ender(steps, now_us, options.page_after_s * 1e6 / 2)
-            if self.rhythm.has_ender(now_us):
-                return began
-        sharded = self.anchors.shard_layers(layout)[gpu]
-        if sharded:
-            # Layers are gathered all through a step, but their gradients pause.
-            channel = int(facts["channel"][facts["scatters"] & (facts["comm"] == facts["comm"][anchor])][0])
-        ours = np.flatnonzero(facts["channel"][rows["series"]] == channel)
-        if not (len(ours) and facts["synchronous"][anchor]):
-            return False
-        sends = ops[facts["channel"][facts["p2p"] & (facts["gpu"] == gpu)]].max(initial=0)
-        per_microbatch = layout.stage[gpu] >= 0 and ops[channel] >= 0.9 * sends
-        climbing = self.overlap.climbing(paused=True)[channel]
-        within_steps, piped = per_microbatch or sharded, layout.stage[gpu] >= 0
-        return self.rhythm.observe(channel, take(rows, ours), now_us, within_steps, climbing, piped)
-
     def _is_time_to_cut(self, layout: Layout, rows: Columns, now_us: int, options: StageOptions) -> bool:
         known_us = self.rhythm.step_us
-        began = self._follow_rhythm(layout, rows, now_us, options)
+        began = self.rhythm.follow(layout, self.anchors, self.overlap, rows, now_us, options.page_after_s)
         if not known_us and self.rhythm.step_us > options.page_after_s * 1e6 / 2:
             self._forget(np.arange(len(self.points)))
             for past in (self.growth, self.calm):
@@ -142,6 +118,9 @@ class Pace(msgspec.Struct):
         patience_us = max(4 * self.step_us, 3 * options.window_us, 6e6) if self.step_us else math.inf
         live: Array = now_us - self.gpus["seen_us"] <= patience_us
         return live
+
+    def resolve_after_us(self, options: StageOptions) -> float:
+        return max(options.resolve_after_s * 1e6, options.page_after_steps * self.step_us)
 
     def coverage(self) -> Array:
         coverage: Array = self.gpus["records"] / np.maximum(self.gpus["expected"], 1e-9)
@@ -215,7 +194,8 @@ class Pace(msgspec.Struct):
         weak = self.lacks_peers(layout)[gpus]
         # Without a collective to match, only the gaps in the sequence show losses.
         if weak.any() and (self.recorded or self.coverage().mean() >= 0.9):
-            slowdown = self.growth.slowdown(gpus, own, wall_us / amounts[laps.SEQ])
+            alone = np.bincount(self.anchors.group)[group] < 2
+            slowdown = self.growth.slowdown(gpus, own, wall_us / amounts[laps.SEQ], alone)
             slowdown -= _LOSSY_GROWTH_ERROR * self.loses_many()
             # Peers that are as slow do not wait, so this stands in for their waiting too.
             excess, behind = (np.where(weak, np.fmax(each, slowdown), each) for each in (excess, behind))

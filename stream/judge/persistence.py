@@ -5,12 +5,12 @@ import math
 import numpy as np
 
 from laterank.stream.columns import Array
+from laterank.stream.judge.anchors import LONGEST_STEP_US
 from laterank.stream.judge.first_steps import may_be_starting
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.noise import Noise, in_blocks
 from laterank.stream.judge.pace import BEHIND, BEHIND_PEERS, EXCESS, HISTORY, OWN, STEPS, WALL_US, Pace
 from laterank.stream.judge.quantiles import quantile
-from laterank.stream.judge.rhythm import LONGEST_STEP_US
 from laterank.stream.judge.victims import may_be_victims
 
 # A point counts as late from this part of the paging score on.
@@ -68,6 +68,8 @@ class _Span:
         long = self._points >= min(_FAINT_SPANS * pace.score_points(), HISTORY * 3 // 4)
         least = page_score * (1 if long else _CLEAR_SCORES**2 if pace.loses_many() else _CLEAR_SCORES)
         keep = (score >= least) & (steady >= 0.8 * page_score)
+        # Nor can a pause and its fading wake.
+        keep &= recent[:, self._blocks * 2 // 5] >= 0.25 * excess
         if keep.any():
             keep &= ~may_be_victims(pace, self._layout, gpus, self._points, savings)
         matched = (pace.mean(BEHIND, self._points, gpus) >= 0.8 * excess) & (not pace.loses_many())

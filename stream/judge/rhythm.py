@@ -7,7 +7,10 @@ step's laggard would be late at point after point, and pass for a lasting fault.
 import msgspec
 import numpy as np
 
-from laterank.stream.columns import Columns
+from laterank.stream.columns import Columns, take
+from laterank.stream.judge.anchors import LONGEST_STEP_US, Anchors
+from laterank.stream.judge.layout import Layout
+from laterank.stream.judge.overlap import Overlap
 from laterank.stream.judge.quantiles import quantile
 
 # A pause is this many times the usual time between two collectives.
@@ -20,8 +23,6 @@ _LEAST_BEAT_US, _MOST_BEATS = 350_000, 100
 _LEAST_BEATS = 3
 # Outside a pipeline the pause is the forward pass, about a third of the step.
 _MOST_PAUSES_IN_STEP = 8
-# Nothing longer is taken for one step.
-LONGEST_STEP_US = 180_000_000
 
 
 class Rhythm(msgspec.Struct):
@@ -41,7 +42,33 @@ class Rhythm(msgspec.Struct):
     def step_us(self) -> int:
         return min(self.steps_us, default=0)
 
-    def observe_ender(self, seq: int, now_us: int, shortest_us: float) -> bool:
+    def follow(
+        self, layout: Layout, anchors: Anchors, overlap: Overlap, rows: Columns, now_us: int, span_s: float
+    ) -> bool:
+        """Takes one window's rows, and returns whether a step of several anchors has just begun."""
+        # A pipeline's last stage pauses longest.
+        gpu, facts = int(layout.stage.argmax()), layout.of_series
+        anchor, ops = anchors.series[gpu], anchors.channels["ops"]
+        channel = int(facts["channel"][anchor])
+        steps = int(ops[facts["channel"][layout.across_stages]].max(initial=0))
+        if 0 < 3 * steps <= ops[channel]:
+            began = self._observe_ender(steps, now_us, span_s * 1e6 / 2)
+            if now_us - self.ender_us <= LONGEST_STEP_US:
+                return began
+        sharded = anchors.shard_layers(layout)[gpu]
+        if sharded:
+            # Layers are gathered all through a step, but their gradients pause.
+            channel = int(facts["channel"][facts["scatters"] & (facts["comm"] == facts["comm"][anchor])][0])
+        ours = np.flatnonzero(facts["channel"][rows["series"]] == channel)
+        if not (len(ours) and facts["synchronous"][anchor]):
+            return False
+        sends = ops[facts["channel"][facts["p2p"] & (facts["gpu"] == gpu)]].max(initial=0)
+        piped = layout.stage[gpu] >= 0
+        within_steps = sharded or (piped and ops[channel] >= 0.9 * sends)
+        climbing = overlap.climbing(paused=True)[channel]
+        return self._observe_pauses(channel, take(rows, ours), now_us, within_steps, climbing, piped)
+
+    def _observe_ender(self, seq: int, now_us: int, shortest_us: float) -> bool:
         """Takes how far a collective that ends each step has got, and returns whether it has just run."""
         if seq <= self.ender_seq:
             return False
@@ -50,10 +77,7 @@ class Rhythm(msgspec.Struct):
         self.steps_us = [*self.steps_us[-2:], step_us] if shortest_us < step_us <= LONGEST_STEP_US else []
         return True
 
-    def has_ender(self, now_us: int) -> bool:
-        return now_us - self.ender_us <= LONGEST_STEP_US
-
-    def observe(
+    def _observe_pauses(
         self, channel: int, rows: Columns, now_us: int, within_steps: bool, climbing: bool, piped: bool
     ) -> bool:
         """Takes the anchor's rows of one window, and returns whether a step began in it.
