@@ -1,5 +1,6 @@
 """Where the store is, and where alerts go."""
 
+import os
 from pathlib import Path
 
 from pydantic import Field, SecretStr
@@ -30,6 +31,13 @@ class StoreOptions(Options):
     @property
     def db_is_server(self) -> bool:
         return "://" in self.db
+
+    @property
+    def db_is_implied(self) -> bool:
+        """Whether the next command in this shell is sure to find the same store without --db."""
+        if named := os.environ.get("LATERANK_DB"):
+            return self.db == named
+        return not os.environ.get("LATERANK_CONFIG") and self.db == StoreOptions().db
 
 
 class AlertOptions(Options):

@@ -1,19 +1,17 @@
 """The closing lines of `run`: each job's verdict, and its worst GPUs."""
 
-import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 from laterank.incidents import VERDICTS
 from laterank.sinks.options import StoreOptions
 from laterank.sinks.store import Store
-from laterank.wording import columns, counted, duration, printable, shell
+from laterank.wording import columns, counted, duration, printable, shell, wrapped
 
 _WORST_GPUS = 5
 _MOST_INCIDENTS = 4
 # With more jobs than this, only those with an incident get a table.
 _FEW_JOBS = 3
-_WIDTH = 100
 
 _ATTEMPTS = """
 SELECT verdict, gpus, nodes, records, late_records, coverage, gpu_hours_lost, missing,
@@ -39,7 +37,7 @@ SELECT (SELECT count() FROM calls WHERE job = {job:String}) AS calls,
 
 def describe_jobs(store: Store, jobs: Sequence[str], options: StoreOptions) -> str:
     parts = ["\n".join(_describe(store, job, brief=len(jobs) > _FEW_JOBS)) for job in jobs]
-    db = () if options.db == StoreOptions().db else ("--db", store.location)
+    db = () if options.db_is_implied else ("--db", store.location)
     job = ("--", *jobs) if jobs[0].startswith("-") else jobs
     return "\n\n".join(
         [*parts, f"Next: {shell('laterank', 'diagnose', *db, *(job if len(jobs) == 1 else ()))}"]
@@ -60,9 +58,7 @@ def _describe(store: Store, job: str, brief: bool) -> list[str]:
     notes += [*sorted(logs["advice"])[:1], _what_was_read(attempts, logs)]
     lines = [f"{printable(job)}: {verdict}"]
     for note in notes:
-        lines += textwrap.wrap(
-            printable(note), _WIDTH, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
-        )
+        lines += wrapped(note, "  ", "  ")
     if incidents or not brief:
         lines += _worst_gpus(store.rows(_WORST, of_job | {"most": _WORST_GPUS}))
     return lines

@@ -1,6 +1,7 @@
 """Figures, names and commands as people read them in a terminal."""
 
 import shlex
+import textwrap
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
@@ -8,6 +9,18 @@ from datetime import datetime
 def printable(text: str) -> str:
     """Spells out control characters, so that a name from a log cannot steer the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def wrapped(text: str, first: str = "", rest: str = "", width: int = 100) -> list[str]:
+    """Printable lines with these indents. A name stays whole however long it is, so that it can be copied."""
+    return textwrap.wrap(
+        printable(text),
+        width,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
 
 
 def quoted(word: str) -> str:

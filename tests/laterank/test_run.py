@@ -161,3 +161,20 @@ def test_the_demo_says_that_it_is_simulated_and_finds_its_culprit_every_time(sto
         first_line = capsys.readouterr().out.splitlines()[0]
         assert "simulated" in first_line
         assert f"{host} pid {pid} slowed" in first_line
+
+
+@pytest.mark.parametrize(
+    ("variable", "flags", "named"),
+    [
+        ("", [], False),
+        ("elsewhere", [], False),
+        ("elsewhere", ["--db", "./laterank-data"], True),
+    ],
+)
+def test_the_next_command_finds_the_same_store(tmp_path, monkeypatch, capsys, variable, flags, named):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LATERANK_DB", variable)
+    (tmp_path / "rank.log").write_text(record(0, 0, 0, 100))
+    assert main(["run", "rank.log", "--job", "j", *flags]) == 0
+    db = f"--db {tmp_path / 'laterank-data'} " if named else ""
+    assert capsys.readouterr().out.splitlines()[-1] == f"Next: laterank diagnose {db}j"

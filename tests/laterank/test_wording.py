@@ -1,6 +1,6 @@
 import pytest
 
-from laterank.wording import duration, figure, listed, printable, size
+from laterank.wording import duration, figure, listed, printable, size, wrapped
 
 
 @pytest.mark.parametrize(
@@ -19,3 +19,8 @@ from laterank.wording import duration, figure, listed, printable, size
 )
 def test_wording(text, expected):
     assert text == expected
+
+
+def test_wrapping_keeps_a_long_name_whole():
+    name = "gpu-" * 30
+    assert wrapped(f"on {name} now", "- ", "  ") == ["- on", f"  {name}", "  now"]

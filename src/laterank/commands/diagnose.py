@@ -1,6 +1,5 @@
 """`laterank diagnose`: why one job is slow, which jobs lose the most, or how one host has fared."""
 
-import os
 import re
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Self
@@ -69,7 +68,6 @@ def run(options: DiagnoseOptions) -> int:
     from laterank.sinks.store import open_store
 
     within, rows = Span.of(options.since, options.until), options.limit or _SCREEN_ROWS
-    implied_db = os.environ.get("LATERANK_DB", StoreOptions.model_fields["db"].default)
     with open_store(options) as store:
         if options.diagnosed_job is not None:
             diagnosis = diagnose_job(
@@ -79,7 +77,7 @@ def run(options: DiagnoseOptions) -> int:
                 attempt=options.attempt,
                 within=within,
                 launcher=options.launcher,
-                store_flags=[] if options.db == implied_db else [f"--db={store.location}"],
+                store_flags=[] if options.db_is_implied else [f"--db={store.location}"],
             )
             print_json(diagnosis) if options.json else print_lines(diagnosis_lines(diagnosis))
         elif options.host is not None:

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import textwrap
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +14,7 @@ from laterank.kafka import KafkaOptions
 from laterank.options import Action, Positional
 from laterank.producers.options import SourceOptions
 from laterank.sinks.options import StoreOptions
-from laterank.wording import counted, printable
+from laterank.wording import counted, printable, wrapped
 
 if TYPE_CHECKING:
     from laterank.producers.checkup import Section
@@ -53,10 +52,7 @@ def run(options: DoctorOptions) -> int:
             findings, key=lambda finding: len(findings) > _MOST_FINDINGS and finding.level != "fault"
         )
         for finding in shown[:_MOST_FINDINGS]:
-            lines = textwrap.wrap(
-                printable(finding.text), width - 9, break_long_words=False, break_on_hyphens=False
-            )
-            print(f"  {finding.level:<7}" + "\n         ".join(lines))
+            print("\n".join(wrapped(finding.text, f"  {finding.level:<7}", " " * 9, width)))
         if len(findings) > _MOST_FINDINGS:
             print(f"         and {len(findings) - _MOST_FINDINGS:,} more")
         sections += 1

@@ -1,45 +1,31 @@
 """Lays out a diagnosis, a list of jobs or a host's record for one screen."""
 
-import textwrap
 from collections.abc import Sequence
 
 from laterank.diagnosis.answers import name_of
 from laterank.diagnosis.model import Comparison, Diagnosis, HostHistory, JobSummary, StepTime
-from laterank.wording import columns, counted, duration, figure, moment, printable
-
-_WIDTH = 100
-
-
-def _wrapped(text: str, first: str = "", rest: str = "") -> list[str]:
-    return textwrap.wrap(
-        printable(text),
-        _WIDTH,
-        initial_indent=first,
-        subsequent_indent=rest,
-        break_on_hyphens=False,
-        break_long_words=False,
-    )
+from laterank.wording import columns, counted, duration, figure, moment, wrapped
 
 
 def diagnosis_lines(diagnosis: Diagnosis) -> list[str]:
     # "healthy" alone would mislead where all GPUs are slow together.
     but = ", but slower" if diagnosis.finding == "all_gpus_slower" else ""
     lines = [
-        *_wrapped(f"{diagnosis.job}: {diagnosis.verdict}{but}. {diagnosis.summary}"),
-        *_wrapped(_extent(diagnosis)),
+        *wrapped(f"{diagnosis.job}: {diagnosis.verdict}{but}. {diagnosis.summary}"),
+        *wrapped(_extent(diagnosis)),
         "",
     ]
     for number, answer in enumerate(diagnosis.answers, start=1):
-        lines += _wrapped(f"{answer.question} {answer.answer}", f"{number}. ", "   ")
-        lines += [line for detail in answer.details for line in _wrapped(detail, "   ", "     ")]
+        lines += wrapped(f"{answer.question} {answer.answer}", f"{number}. ", "   ")
+        lines += [line for detail in answer.details for line in wrapped(detail, "   ", "     ")]
     if diagnosis.comparison:
         lines += ["", *_comparison_lines(diagnosis, diagnosis.comparison)]
     if diagnosis.notes:
-        lines += ["", *(line for note in diagnosis.notes for line in _wrapped(note, "- ", "  "))]
+        lines += ["", *(line for note in diagnosis.notes for line in wrapped(note, "- ", "  "))]
     if diagnosis.next_steps:
         lines += ["", f"Log in to {diagnosis.log_in_to} first." if diagnosis.log_in_to else "Next:"]
     for step in diagnosis.next_steps:
-        lines += [*_wrapped(f"{step.purpose}:", "", "  "), *(f"  {command}" for command in step.commands)]
+        lines += [*wrapped(f"{step.purpose}:", "", "  "), *(f"  {command}" for command in step.commands)]
     return lines
 
 
@@ -69,7 +55,7 @@ def _comparison_lines(diagnosis: Diagnosis, comparison: Comparison) -> list[str]
     changes = " ".join(comparison.changes)
     now, earlier = comparison.now, comparison.earlier
     if not now or not earlier:
-        return _wrapped(
+        return wrapped(
             f"Against {name}: the times cannot be compared without Inspector records of both. {changes}"
         )
     speed = f"it runs at {earlier.step_us / now.step_us:.0%} of that speed"
@@ -84,7 +70,7 @@ def _comparison_lines(diagnosis: Diagnosis, comparison: Comparison) -> list[str]
         row("now", now),
     ]
     return [
-        *_wrapped(f"Against {name}: {verdict}. {changes}"),
+        *wrapped(f"Against {name}: {verdict}. {changes}"),
         *(f"  {line}" for line in columns(table, (1, 2, 3, 4))),
     ]
 
@@ -117,7 +103,7 @@ def history_lines(history: HostHistory, limit: int) -> list[str]:
             [visit.job, started, visit.verdict, visit.role, score, "after the repair" * visit.after_repair]
         )
     lines = [
-        *_wrapped(f"{history.host}: {history.summary}"),
+        *wrapped(f"{history.host}: {history.summary}"),
         "",
         *(columns(rows, right=(4,)) if history.jobs else []),
     ]
