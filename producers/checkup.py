@@ -3,10 +3,9 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from laterank.errors import LaterankError
-from laterank.kafka import CONNECT_TIMEOUT_S, KafkaOptions, client_config, unreachable
+from laterank.errors import LaterankError, Unavailable
+from laterank.kafka import CONNECT_TIMEOUT_S, KafkaOptions, admin_client
 from laterank.producers.names import host_in_file_name
 from laterank.producers.options import SourceOptions
 from laterank.producers.survey import Finding, JobSurvey, survey
@@ -14,14 +13,20 @@ from laterank.producers.tailer import Tailer
 from laterank.sinks.options import StoreOptions
 from laterank.wording import counted, duration, listed, size
 
-if TYPE_CHECKING:
-    from confluent_kafka import KafkaError
-
 # A heading, and what was found under it.
 Section = tuple[str, list[Finding]]
 
 _MOST_TEXT_BYTES = 512 << 20
 _LAGGING_S = 30.0
+_SILENT_S = 2 * _LAGGING_S
+# Counted from the newest heartbeat, so that a fleet which is down altogether stays a fault.
+_GONE_S = 86_400
+# `run`, `demo` and `tail --once` leave finished rows. A reinstalled agent leaves its earlier id behind.
+_AGENTS = """
+SELECT *, dateDiff('second', last_seen, now()) AS silent_s,
+    dateDiff('second', last_seen, (SELECT max(last_seen) FROM agents)) AS outlived_s,
+    row_number() OVER (PARTITION BY node ORDER BY last_seen DESC) = 1 AS is_latest
+FROM agents WHERE state != 'finished' ORDER BY node"""
 _INTERVAL = "NCCL_INSPECTOR_DUMP_THREAD_INTERVAL_MICROSECONDS"
 _NOTHING_WRITTEN = (
     "No NCCL data. The plugin writes nothing unless NCCL_PROFILER_PLUGIN names it, NCCL_INSPECTOR_ENABLE=1 "
@@ -91,19 +96,14 @@ def check_settings(environ: Mapping[str, str]) -> list[Finding]:
 
 def check_kafka(options: KafkaOptions) -> list[Finding]:
     """Only looks: no topic is created."""
-    from confluent_kafka import ConsumerGroupState, KafkaException
-    from confluent_kafka.admin import AdminClient
+    from confluent_kafka import ConsumerGroupState
 
-    errors: list[KafkaError] = []
-    config = client_config(options)
-    config["error_cb"] = errors.append
-    admin = AdminClient(config)
     try:
-        cluster = admin.list_topics(timeout=CONNECT_TIMEOUT_S)
-        groups = admin.list_consumer_groups(request_timeout=CONNECT_TIMEOUT_S).result().valid
-    except KafkaException as error:
-        admin.poll(0)
-        return [Finding("fault", str(unreachable(options, (errors or error.args)[0].str())))]
+        with admin_client(options) as admin:
+            cluster = admin.list_topics(timeout=CONNECT_TIMEOUT_S)
+            groups = admin.list_consumer_groups(request_timeout=CONNECT_TIMEOUT_S).result().valid
+    except Unavailable as error:
+        return [Finding("fault", str(error))]
     prefix = options.topic_prefix
     found = [Finding("ok", f"{options.kafka} answers, with {counted(len(cluster.brokers), 'broker')}.")]
     if f"{prefix}.raw" not in cluster.topics:
@@ -123,23 +123,27 @@ def check_store(options: StoreOptions) -> list[Finding]:
         from laterank.sinks.store import open_store
 
         with open_store(options) as store:
-            (jobs,) = store.rows("SELECT count() AS attempts FROM jobs")
-            agents = store.rows(
-                "SELECT *, dateDiff('second', last_seen, now()) AS silent_s FROM agents ORDER BY node"
-            )
+            (stored,) = store.rows("SELECT uniqExact(job) AS jobs FROM jobs")
+            rows = store.rows(_AGENTS)
     except ImportError as error:
         return [Finding("note", f"Not checked, as {error.name} is not installed here. Run this on a server.")]
     except LaterankError as error:
         return [Finding("fault", str(error))]
-    found = [
-        Finding("ok", f"It holds {counted(jobs['attempts'], 'job')}, from {counted(len(agents), 'agent')}.")
-    ]
+    agents = [row for row in rows if row["silent_s"] <= _SILENT_S or row["is_latest"]]
+    gone = [agent["node"] for agent in agents if agent["outlived_s"] > _GONE_S]
+    agents = [agent for agent in agents if agent["outlived_s"] <= _GONE_S]
+    watched = f", and knows {counted(len(agents), 'agent')}" if agents else ""
+    found = [Finding("ok", f"It holds {counted(stored['jobs'], 'job')}{watched}.")]
+    if gone:
+        text = f"No agent has reported from {listed(gone)} for over a day. Start one, unless that is meant."
+        found.append(Finding("note", text))
     for agent in agents:
         node = agent["node"]
-        if agent["state"] != "finished" and agent["silent_s"] > 2 * _LAGGING_S:
+        if agent["silent_s"] > _SILENT_S:
             text = f"Nothing has been stored from the agent on {node} for {duration(agent['silent_s'])}."
-            found.append(Finding("fault", f"{text} Check it, the workers and the sink."))
-        elif agent["state"] != "finished" and agent["lag_s"] > _LAGGING_S:
+            remedy = "Check it, the workers and the sink, or start `run --follow` again."
+            found.append(Finding("fault", f"{text} {remedy}"))
+        elif agent["lag_s"] > _LAGGING_S:
             found.append(Finding("fault", f"The agent on {node} is {duration(agent['lag_s'])} behind."))
         if agent["unreadable_files"]:
             files = counted(agent["unreadable_files"], "file")

@@ -8,6 +8,8 @@ import re
 import ssl
 import time
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -157,25 +159,28 @@ def unreachable(options: KafkaOptions, cause: str) -> Unavailable:
     return Unavailable(f"cannot reach Kafka at {options.kafka}: {cause}. {remedy}.")
 
 
-def ensure_topics(options: KafkaOptions) -> Topics:
-    """Creates the topics that are missing. Raises Unavailable within a few seconds if Kafka is not there."""
+@contextmanager
+def admin_client(options: KafkaOptions) -> Iterator["AdminClient"]:
+    """A request that fails leaves the block as Unavailable, with the complaint that tells most."""
     from confluent_kafka import KafkaError, KafkaException
     from confluent_kafka.admin import AdminClient
 
-    causes: list[str] = []
-
-    def note(error: KafkaError) -> None:
-        if error.code() != KafkaError._ALL_BROKERS_DOWN:
-            causes.append(error.str())
-
-    config = client_config(options)
-    config["error_cb"] = note
-    admin = AdminClient(config)
+    causes: list[KafkaError] = []
+    # Vaguest first. One broker that is down must not hide that another turns the password away.
+    telling = {KafkaError._ALL_BROKERS_DOWN: -1, KafkaError._SSL: 1, KafkaError._AUTHENTICATION: 2}
+    admin = AdminClient(client_config(options) | {"error_cb": causes.append})
     try:
-        return _ensure_topics(admin, options)
+        yield admin
     except KafkaException as error:
         admin.poll(0)
-        raise unreachable(options, causes[-1] if causes else error.args[0].str()) from None
+        cause = max([*reversed(causes), error.args[0]], key=lambda each: telling.get(each.code(), 0))
+        raise unreachable(options, cause.str()) from None
+
+
+def ensure_topics(options: KafkaOptions) -> Topics:
+    """Creates the topics that are missing. Raises Unavailable within a few seconds if Kafka is not there."""
+    with admin_client(options) as admin:
+        return _ensure_topics(admin, options)
 
 
 def _topic_settings(options: KafkaOptions) -> dict[str, dict[str, str]]:

@@ -2,13 +2,17 @@
 
 import os
 import subprocess
+from datetime import UTC, datetime, timedelta
 
 import pytest
 import yaml
 
 from laterank.cli import main
 from laterank.producers.checkup import check_settings
+from laterank.sinks.options import StoreOptions
+from laterank.sinks.store import open_store
 from tests.support import formats
+from tests.support.store import put
 from tests.support.tailing import START_US, call, calls, record, records
 
 
@@ -106,8 +110,6 @@ def test_kafka_without_topics_and_a_missing_store_are_faults(kafka, topic_prefix
 def test_a_silent_agent_in_the_store_is_a_fault(tmp_path, capsys):
     import pyarrow as pa
 
-    from laterank.sinks.options import StoreOptions
-    from laterank.sinks.store import open_store
     from laterank.tables import SCHEMAS
 
     row = {"agent": "a", "node": "gpu-a01", "version": "1", "lag_s": 0.0, "state": "running", "files": 1}
@@ -127,3 +129,47 @@ def test_calls_without_init_lines_are_found_for_each_process(tmp_path, capsys):
     end = formats.info("comm 0x5500 rank 0 nranks 4 cudaDev 0 busId 26000 - Destroy COMPLETE", pid=9)
     (tmp_path / "debug.log").write_bytes(bound + formats.call(pid=9) * 3 + end)
     assert "3 calls of pid 9 cannot be tied to a rank" in doctor(capsys, tmp_path)[1]
+
+
+def test_agents_that_finished_were_replaced_or_are_long_gone_are_no_fault(tmp_path, capsys):
+    def agent(name, node, state, age_h, unreadable_files=2):
+        seen = datetime.now(UTC) - timedelta(hours=age_h)
+        row = {"agent": name, "node": node, "state": state, "unreadable_files": unreadable_files}
+        return row | {"last_seen": seen, "updated_at": seen}
+
+    with open_store(StoreOptions(db=str(tmp_path / "db")), create=True) as store:
+        put(store, "jobs", *({"job": "j", "attempt": attempt} for attempt in "123"))
+        put(
+            store,
+            "agents",
+            agent("run", "laptop", "finished", 1),
+            agent("replaced", "n1", "silent", 2),
+            agent("current", "n1", "running", 0, unreadable_files=0),
+            agent("retired", "n2", "silent", 25),
+        )
+    code, text = doctor(capsys, "--db", tmp_path / "db")
+    assert "It holds 1 job, and knows 1 agent." in text
+    assert "note No agent has reported from n2 for over a day." in text
+    assert code == 0
+
+
+def test_a_refused_password_is_told_before_a_broker_that_is_down(monkeypatch, capsys):
+    from confluent_kafka import KafkaError, KafkaException, admin
+
+    class Refused:
+        def __init__(self, config):
+            self.complain = config["error_cb"]
+
+        def list_topics(self, timeout):
+            raise KafkaException(KafkaError(KafkaError._TRANSPORT, "Failed to get metadata"))
+
+        def poll(self, timeout):
+            self.complain(KafkaError(KafkaError._TRANSPORT, "Connection refused"))
+            self.complain(KafkaError(KafkaError._AUTHENTICATION, "SASL authentication error"))
+            self.complain(KafkaError(KafkaError._TRANSPORT, "Connection refused"))
+            self.complain(KafkaError(KafkaError._ALL_BROKERS_DOWN, "2/2 brokers are down"))
+
+    monkeypatch.setattr(admin, "AdminClient", Refused)
+    code, text = doctor(capsys, "--kafka", "127.0.0.1:1")
+    assert code == 1
+    assert "SASL authentication error. Check --kafka-sasl" in text
