@@ -95,6 +95,8 @@ def _role(case: Case, host: str, *, seen: bool) -> Role:
 
 
 def _tally(visits: Sequence[Visit]) -> str:
+    if not visits:
+        return "in no job"
     roles = [visit.role for visit in visits]
     words = f"at fault in {roles.count('culprit')} of {counted(len(visits), 'job')}"
     return words + (f" and suspected in {roles.count('suspect')}" if "suspect" in roles else "")

@@ -67,6 +67,9 @@ class Advisor:
             job = case.attempt.job
             words = [*self._store_flags, "--out=report", *(["--"] if job.startswith("-") else []), job]
             found.append(_step("See which ranks wait, and when", shell("laterank", "report", *words)))
+        elif finding == "stall" and not self._suspects:
+            purpose = "Log every call from the job's next start, to show which rank stops first"
+            found.append(_step(purpose, "laterank env --calls"))
         elif finding == "unknown":
             found.append(_step("Print the settings for the job's next start", "laterank env"))
         elif finding == "none" and not case.ratings and len(self._nodes) > 1:
@@ -86,9 +89,9 @@ class Advisor:
 
     def _on_node(self) -> Iterator[NextStep]:
         case, finding = self._case, self._case.cause.finding
-        # Where all are slow alike, any will do.
+        # Where all are slow or stuck alike, any will do.
         node = self.node or next(
-            iter(self._nodes if finding in ("slow_fabric", "all_gpus_slower") else []), None
+            iter(self._nodes if finding in ("slow_fabric", "all_gpus_slower", "stall") else []), None
         )
         if not node:
             return
@@ -108,7 +111,8 @@ class Advisor:
             yield _step("See what keeps the CPU busy", _ssh(node, "top", "-b", "-n", "1"), *stack)
         elif finding == "stall":
             state, log = _ssh(node, "nvidia-smi", *gpu), _ssh(node, "dmesg", "-T", "--level=err,warn")
-            yield _step("See where it is stuck, and what the kernel logged", *stack, state, log)
+            what = "where it is stuck" if suspect else "the GPUs' state"
+            yield _step(f"See {what}, and what the kernel logged{where}", *stack, state, log)
         elif case.cause.within_hosts:
             links = [_ssh(node, "nvidia-smi", "nvlink", flag) for flag in ("--status", "--errorcounters")]
             yield _step("Read the speed and errors of its NVLinks", *links)

@@ -32,7 +32,9 @@ def diagnosis_lines(diagnosis: Diagnosis) -> list[str]:
 def _extent(job: JobSummary) -> str:
     parts = [f"{counted(job.gpus, 'GPU')} on {counted(job.nodes, 'host')}"] if job.gpus else []
     if job.started_at:
-        length = f" for {duration((job.ended_at - job.started_at).total_seconds())}" if job.ended_at else ""
+        # A job ends with its last record, so a stall may have lasted longer than this.
+        lead = " with records over" if job.verdict == "stalled" else " for"
+        length = f"{lead} {duration((job.ended_at - job.started_at).total_seconds())}" if job.ended_at else ""
         parts.append(f"from {moment(job.started_at)} UTC{length}")
     if job.coverage is not None:
         parts.append(f"{job.coverage:.0%} coverage")

@@ -154,3 +154,20 @@ def test_a_hosts_record_and_its_repair(store, diagnose):
         ]
 
     assert [helped(80), helped(170), helped(170, "--until", at(280).isoformat())] == [False, True, None]
+
+
+def test_a_stall_without_a_suspect_has_next_steps(store, diagnose):
+    put_job(store, "j", incident={"verdict": "stalled", "suspects": []})
+    found = diagnose("j", "--json")
+    assert found["log_in_to"] is None
+    assert [step["commands"] for step in found["next_steps"]] == [
+        ["ssh n1 nvidia-smi", "ssh n1 dmesg -T --level=err,warn"],
+        ["laterank env --calls"],
+    ]
+    assert "10:00:00 UTC with records over 60 s," in diagnose("j")
+
+
+def test_a_side_of_a_repair_without_jobs_has_no_tally(store, diagnose):
+    put_job(store, "j", incident=late("n2"))
+    summary = diagnose("--host", "n2", "--json", "--repaired-at", at(100).isoformat())["summary"]
+    assert summary.endswith("Before it, the host was at fault in 1 of 1 job; after it, in no job.")
