@@ -8,6 +8,8 @@ import sys
 import pytest
 
 from laterank.cli import main
+from tests.support.notifier import Service
+from tests.support.receivers import Hook
 from tests.support.stages import record
 from tests.support.waiting import wait_until
 
@@ -161,6 +163,10 @@ def test_the_demo_says_that_it_is_simulated_and_finds_its_culprit_every_time(sto
         first_line = capsys.readouterr().out.splitlines()[0]
         assert "simulated" in first_line
         assert f"{host} pid {pid} slowed" in first_line
+    with Hook() as hook:
+        assert Service(store, webhook=[hook.url]).step() == []
+        assert hook.bodies == []
+    assert values(store, "SELECT pages, silenced FROM incidents") == [(True, True)] * 2
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ from laterank.sinks.options import StoreOptions
 from laterank.web.options import ServeOptions
 
 _JOB = "simulated-demo"
+# An incident that ends under a silence stays silenced. The rest of the hour is for rules on recent rows.
+_SILENCE = timedelta(hours=1)
 
 
 class DemoOptions(StoreOptions, ServeOptions):
@@ -35,17 +37,23 @@ def run(options: DemoOptions) -> int:
         )
         given = options.model_dump(exclude_unset=True)
         return run_command.run(
-            run_command.RunOptions(paths=[Path(folder)], job=_unused_name(options), **given)
+            run_command.RunOptions(paths=[Path(folder)], job=_silenced_job(options), **given)
         )
 
 
-def _unused_name(options: DemoOptions) -> str:
-    """An earlier demo in the store has the same communicators, and must not be mistaken for this one."""
+def _silenced_job(options: DemoOptions) -> str:
+    """A name for the job, for which no `sink` or `run` on this store will page."""
+    from laterank.sinks.alerts.silences import add_silence
     from laterank.sinks.store import open_store
 
     with open_store(options, create=True) as store:
+        # An earlier demo has the same communicators, and must not be mistaken for this one.
         rows = store.rows("SELECT DISTINCT job FROM jobs WHERE startsWith(job, {job:String})", {"job": _JOB})
-    return f"{_JOB}-{len(rows) + 1}" if rows else _JOB
+        job = f"{_JOB}-{len(rows) + 1}" if rows else _JOB
+        # The store's clock stamps the incident, and a server's may differ from this machine's.
+        [clock] = store.rows("SELECT now64(6, 'UTC') AS now")
+        add_silence(store, clock["now"], clock["now"] + _SILENCE, job, None, "simulated by `laterank demo`")
+    return job
 
 
 COMMAND = Action(DemoOptions, run)
