@@ -1,5 +1,7 @@
 """Writes a simulated job's files, at once or as a live job would."""
 
+import errno
+import os
 import socket
 import subprocess
 import time
@@ -40,13 +42,15 @@ def write_job(
     *,
     real_time: bool = False,
     local: bool = False,
+    on_start: Callable[[], object] = lambda: None,
     clock: Callable[[], float] = time.time,
     sleep: Callable[[float], object] = time.sleep,
 ) -> Written:
     """Fills the folder with an Inspector file and a debug log for each GPU, and with the ground truth.
 
     With `real_time` the job starts now, and each line is appended when its time has come. With `local`
-    the files name this machine and real processes, which live as long as the job does.
+    the files name this machine and real processes, which live as long as the job does. `on_start` is
+    called once the job and the folder have been accepted.
     """
     if local and spec.hosts > 1:
         raise BadInput("a local job has one host: use at most as many GPUs as a host has, up to 16.")
@@ -54,6 +58,9 @@ def write_job(
         folder.mkdir(parents=True, exist_ok=True)
         if (folder / TRUTH_NAME).exists():
             raise BadInput(f"{folder} already holds a simulated job. Remove it, or name another folder.")
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        on_start()
         cluster = Cluster(spec)
         with ExitStack() as stack:
             if local:

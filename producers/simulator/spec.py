@@ -5,6 +5,8 @@ from typing import Literal, Self
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, model_validator
 
+from laterank.producers.sift.limits import END_TS_US
+
 Fault = Literal["none", "slow_gpu", "slow_host", "late_cpu", "slow_nic", "slow_fabric", "stall", "all_slow"]
 Disturbance = Literal[
     "warm_up",
@@ -116,8 +118,9 @@ class JobSpec(BaseModel):
             raise ValueError("heavy_stage needs a pipeline of 2 or more stages")
         if not self.inspector and self.debug_log == "none":
             raise ValueError("nothing would be written: keep Inspector files or debug logs")
-        if not 2002 <= self.start.year <= 2200:
-            raise ValueError("start must be in the years 2002 to 2200")
+        latest_us = self.start_us + (self.duration_s + self.step_s + self.skew_s) * 1e6
+        if self.start.year < 2002 or latest_us >= END_TS_US:
+            raise ValueError("start must put the whole job in the years 2002 to 2099, or it cannot be read")
         return self
 
     @model_validator(mode="after")

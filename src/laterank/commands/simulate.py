@@ -25,10 +25,15 @@ def run(options: SimulateOptions) -> int:
     spec = JobSpec.model_validate(options.model_dump(include=set(JobSpec.model_fields)))
     folder = shlex.quote(str(options.folder))
     hosts = "1 host" if spec.hosts == 1 else f"{spec.hosts:,} hosts"
-    print(f"Simulating {spec.duration_s:g} s of {spec.gpus:,} GPUs on {hosts}.", flush=True)
-    if options.real_time:
-        print(f"Watch it with: laterank run {folder} --follow", flush=True)
-    written = write_job(spec, options.folder, real_time=options.real_time, local=options.local)
+
+    def announce() -> None:
+        print(f"Simulating {spec.duration_s:g} s of {spec.gpus:,} GPUs on {hosts}.", flush=True)
+        if options.real_time:
+            print(f"Watch it with: laterank run {folder} --follow", flush=True)
+
+    written = write_job(
+        spec, options.folder, real_time=options.real_time, local=options.local, on_start=announce
+    )
     truth = written.truth
     print(f"Wrote {written.records:,} Inspector records and {written.calls:,} call lines.")
     print(f"The right verdict is {truth.verdict}; see {options.folder / TRUTH_NAME}.")

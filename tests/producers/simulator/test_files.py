@@ -198,12 +198,17 @@ def test_the_command_names_the_culprit_and_overwrites_nothing(tmp_path, capsys):
         ("--disturbances rain", "'checkpoints'"),
         ("--no-inspector --debug-log none", "nothing would be written"),
         ("--start 1970-01-01T00:00Z", "years 2002"),
+        ("--start 2100-01-01T00:00Z", "2002 to 2099"),
+        ("--start 2099-12-31T23:59:50Z", "2002 to 2099"),
+        ("--start 9999-12-31T23:59-12:00", "2002 to 2099"),
         ("--gpus 16 --local", "one host"),
     ],
 )
 def test_a_wrong_call_is_refused_before_anything_is_written(tmp_path, capsys, flags, message):
     assert main(["simulate", str(tmp_path / "job"), *flags.split()]) == 2
-    assert message in capsys.readouterr().err
+    out, err = capsys.readouterr()
+    assert message in err
+    assert not out
     assert not (tmp_path / "job").exists()
 
 
