@@ -2,15 +2,16 @@
 
 import os
 from pathlib import Path
+from typing import Annotated
 
 from pydantic import Field, SecretStr
 
-from laterank.options import Options
+from laterank.options import Options, Placeholder
 
 
 class StoreOptions(Options):
     # Left out of repr, because a URL may hold a password.
-    db: str = Field(
+    db: Annotated[str, Placeholder("FOLDER|URL")] = Field(
         "./laterank-data",
         min_length=1,
         repr=False,
@@ -41,8 +42,12 @@ class StoreOptions(Options):
 
 
 class AlertOptions(Options):
-    alertmanager: list[str] = Field([], repr=False, description="an Alertmanager's URL; repeat for a cluster")
-    webhook: list[str] = Field([], repr=False, description="a URL that is sent each alert as JSON")
+    alertmanager: Annotated[list[str], Placeholder("URL")] = Field(
+        [], repr=False, description="an Alertmanager's URL; repeat for a cluster"
+    )
+    webhook: Annotated[list[str], Placeholder("URL")] = Field(
+        [], repr=False, description="a URL that is sent each alert as JSON"
+    )
     webhook_token: SecretStr | None = Field(None, description="the bearer token for webhooks")
     slack_url: SecretStr | None = Field(None, description="a Slack incoming webhook's URL")
     alert_ca: Path | None = Field(None, description="a PEM file of the authorities that sign the receivers")

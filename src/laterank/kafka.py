@@ -12,12 +12,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
 from laterank.errors import BadInput, Unavailable
-from laterank.options import Options
+from laterank.options import Options, Placeholder
 
 if TYPE_CHECKING:
     from confluent_kafka.admin import AdminClient
@@ -32,7 +32,9 @@ _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):(\d{1,5})")
 
 
 class KafkaOptions(Options):
-    kafka: str = Field(description="brokers, as HOST:PORT[,HOST:PORT...]")
+    kafka: Annotated[str, Placeholder("HOST:PORT")] = Field(
+        description="brokers, as HOST:PORT[,HOST:PORT...]"
+    )
     topic_prefix: str = Field(
         "laterank", pattern=r"^[A-Za-z0-9._-]{1,200}$", description="starts every topic's and group's name"
     )

@@ -13,13 +13,18 @@ import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, SecretStr, ValidationError
 from pydantic.fields import FieldInfo
 
 from laterank.errors import BadInput
+
+# What stands for a flag's value in --help: by the last word of its name, or else by its type.
+_UNITS = {"s": "SECONDS", "h": "HOURS", "days": "DAYS"}
+_TYPES = {int: "N", float: "NUMBER", Path: "PATH", datetime: "TIME", AwareDatetime: "TIME"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,13 @@ class Positional:
     """In `Annotated`, makes a field an argument without a flag."""
 
     metavar: str
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    """In `Annotated`, names a flag's value in --help, where neither its type nor its name would."""
+
+    text: str
 
 
 class Options(BaseModel):
@@ -108,6 +120,23 @@ def _kind(field: FieldInfo) -> Any:
     return typing.get_origin(annotation) or annotation
 
 
+def _placeholder(key: str, field: FieldInfo) -> str:
+    for mark in field.metadata:
+        if isinstance(mark, Placeholder):
+            return mark.text
+    if _kind(field) is dict:
+        return "KEY=VALUE"
+    value: Any = field.annotation
+    while typing.get_origin(value) in (list, typing.Union, types.UnionType):
+        value = typing.get_args(value)[0]
+    if typing.get_origin(value) is Literal:
+        return "|".join(typing.get_args(value))
+    word = key.split("_")[-1]
+    if value in (int, float) and word in _UNITS:
+        return _UNITS[word]
+    return _TYPES.get(value, word.upper())
+
+
 def _parser(prog: str, model: type[Options]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=prog, description=model.__doc__, allow_abbrev=False)
     # The command's own options come first, then each inherited group.
@@ -116,7 +145,11 @@ def _parser(prog: str, model: type[Options]) -> argparse.ArgumentParser:
         field = model.model_fields[key]
         kind = _kind(field)
         text = field.description or ""
-        if not field.is_required() and field.default_factory is None and field.default not in (None, "", []):
+        if (
+            not field.is_required()
+            and field.default_factory is None
+            and field.default not in (None, "", [], {})
+        ):
             text += "" if field.default is False else f" (default: {field.default})"
         text = text.replace("%", "%%")
         if metavar := _metavar(field):
@@ -127,13 +160,9 @@ def _parser(prog: str, model: type[Options]) -> argparse.ArgumentParser:
         elif kind is SecretStr:
             text = f"a file that holds {text}; or set LATERANK_{key.upper()}"
             parser.add_argument(_flag(f"{key}_file"), metavar="FILE", help=text)
-        elif kind in (list, dict):
-            metavar = "KEY=VALUE" if kind is dict else "VALUE"
-            parser.add_argument(_flag(key), action="append", metavar=metavar, help=text)
         else:
-            choices = typing.get_args(field.annotation) if kind is Literal else ()
-            metavar = "|".join(filter(lambda choice: isinstance(choice, str), choices))
-            parser.add_argument(_flag(key), metavar=metavar or key.split("_")[-1].upper(), help=text)
+            action = "append" if kind in (list, dict) else "store"
+            parser.add_argument(_flag(key), action=action, metavar=_placeholder(key, field), help=text)
     parser.add_argument("--config", metavar="FILE", help="a TOML file of options")
     return parser
 

@@ -13,13 +13,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
-from typing import Self, TypeVar
+from typing import Annotated, Self, TypeVar
 
 from pydantic import Field, field_validator
 
 from laterank import __version__
 from laterank.errors import BadInput, Unavailable
-from laterank.options import Options
+from laterank.options import Options, Placeholder
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -38,7 +38,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 class ServiceOptions(Options):
-    metrics: str | None = Field(
+    metrics: Annotated[str | None, Placeholder("HOST:PORT")] = Field(
         None, description="HOST:PORT at which to serve /metrics, /healthz and /readyz (default: nowhere)"
     )
 

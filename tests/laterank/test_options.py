@@ -90,3 +90,20 @@ def test_every_command_has_help(command, capsys):
 def test_top_level_help_imports_no_library():
     code = "import sys; from laterank.cli import main; main(['--help']); sys.exit('pydantic' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [
+        ("simulate", ["--gpus-per-host N", "--start TIME", "--step-s SECONDS", "--disturbances warm_up|"]),
+        ("diagnose", ["--repaired-at TIME", "--against JOB", "--db FOLDER|URL", "--db-key PATH"]),
+        ("sink", ["--kafka HOST:PORT", "--kafka-sasl PLAIN|", "--webhook URL", "--topic-retention-h HOURS"]),
+        ("run", ["--labels KEY=VALUE", "--sample NUMBER", "--allow-host HOST", "--alert-rule PATH"]),
+    ],
+)
+def test_help_says_what_each_flag_takes(command, shown, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    text = capsys.readouterr().out
+    assert [flag for flag in shown if flag not in text] == []
+    assert "{}" not in text

@@ -15,7 +15,7 @@ from laterank.baselines.review import review
 from laterank.baselines.runs import PROGRAMS, Run, op_named_in
 from laterank.diagnosis.output import JsonOptions, LauncherOptions, print_json, print_lines
 from laterank.errors import BadInput
-from laterank.options import Action, Positional
+from laterank.options import Action, Placeholder, Positional
 from laterank.sinks.options import StoreOptions
 from laterank.wording import counted, listed
 
@@ -63,7 +63,9 @@ class PlanOptions(_OpOptions):
     """Print the fewest pairwise tests that find one bad host among some suspects."""
 
     suspects: Annotated[list[str], Positional("HOST")] = Field(description="the suspected hosts")
-    healthy: list[str] = Field([], description="a host that is known to be fast")
+    healthy: Annotated[list[str], Placeholder("HOST")] = Field(
+        [], description="a host that is known to be fast"
+    )
     ranks_per_host: int = Field(8, ge=1, le=1024, description="GPUs to use on each host")
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from laterank.diagnosis.output import JsonOptions, LauncherOptions, print_json, print_lines
-from laterank.options import Action, Positional
+from laterank.options import Action, Placeholder, Positional
 from laterank.sinks.options import StoreOptions
 
 _UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -35,7 +35,9 @@ class DiagnoseOptions(JsonOptions, LauncherOptions, StoreOptions):
 
     # Not `job`: LATERANK_JOB labels what `run` and `tail` read, and must not hide the list.
     diagnosed_job: Annotated[str | None, Positional("JOB")] = Field(None, description="the job's name")
-    against: str | None = Field(None, description="an earlier job to compare it with")
+    against: Annotated[str | None, Placeholder("JOB")] = Field(
+        None, description="an earlier job to compare it with"
+    )
     attempt: str | None = Field(None, description="one attempt of the job, in place of its gravest")
     host: str | None = Field(None, description="show this host's record across jobs instead")
     repaired_at: Time = Field(None, description="with --host: compare its record before and after this time")

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from laterank.errors import BadInput
 from laterank.kafka import KafkaOptions
-from laterank.options import Action, Positional
+from laterank.options import Action, Placeholder, Positional
 from laterank.producers.options import SourceOptions
 from laterank.sinks.options import StoreOptions
 from laterank.wording import counted, printable, wrapped
@@ -26,7 +26,9 @@ class DoctorOptions(SourceOptions, KafkaOptions, StoreOptions):
     """Explains empty or thin data, and checks Kafka and the store. Exits 1 if it finds a fault."""
 
     paths: Annotated[list[Path], Positional("PATH")] = Field([], description="files or folders to look at")
-    kafka: str = Field("", description="brokers to check, as HOST:PORT[,HOST:PORT...]")
+    kafka: Annotated[str, Placeholder("HOST:PORT")] = Field(
+        "", description="brokers to check, as HOST:PORT[,HOST:PORT...]"
+    )
 
 
 def _sections(options: DoctorOptions) -> Iterator["Section"]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 from pydantic import Field, model_validator
 
 from laterank.errors import BadInput
-from laterank.options import Action, Positional
+from laterank.options import Action, Placeholder, Positional
 from laterank.sinks.options import StoreOptions
 from laterank.wording import printable
 
@@ -32,10 +32,10 @@ class AddOptions(StoreOptions):
 
     node: str | None = Field(None, min_length=1, description="the node or host to silence")
     job: str | None = Field(None, min_length=1, description="the job to silence")
-    until: str = Field(
+    until: Annotated[str, Placeholder("TIME")] = Field(
         description="a time such as 2027-01-31T08:00 (UTC by default), or a span such as 90m or 2d"
     )
-    comment: str = Field("", description="why, for whoever lists it")
+    comment: Annotated[str, Placeholder("TEXT")] = Field("", description="why, for whoever lists it")
 
     @model_validator(mode="after")
     def _names_something(self) -> Self:

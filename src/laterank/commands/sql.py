@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import Field
 
 from laterank.errors import BadInput
-from laterank.options import Action, Positional
+from laterank.options import Action, Placeholder, Positional
 from laterank.sinks.options import StoreOptions
 from laterank.sinks.queries import decode_sql, named_queries, parse_query
 from laterank.sinks.statements import (
@@ -56,7 +56,7 @@ class SqlOptions(StoreOptions):
     param: dict[str, str] = Field({}, description="the value of a {KEY:Type} parameter")
     list: bool = Field(False, description="list the named queries and their parameters")
     write: bool = Field(False, description="allow several statements, and ones that change something")
-    replicated_schema: str | None = Field(
+    replicated_schema: Annotated[str | None, Placeholder("CLUSTER")] = Field(
         None, description="print the statements that create the store on the ClickHouse cluster of this name"
     )
 

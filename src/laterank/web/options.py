@@ -1,11 +1,11 @@
 """Where the dashboard listens, and who may read it."""
 
 import ipaddress
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
-from laterank.options import Options
+from laterank.options import Options, Placeholder
 from laterank.service import split_address
 
 MIN_TOKEN_LENGTH = 16
@@ -19,7 +19,9 @@ def _is_loopback(host: str) -> bool:
 
 
 class ServeOptions(Options):
-    listen: str = Field("127.0.0.1:8400", description="HOST:PORT of the dashboard; port 0 picks a free one")
+    listen: Annotated[str, Placeholder("HOST:PORT")] = Field(
+        "127.0.0.1:8400", description="HOST:PORT of the dashboard; port 0 picks a free one"
+    )
     token: SecretStr | None = Field(
         None, description="the token that readers must show, required on any address but loopback"
     )
