@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from importlib import resources
 
+from laterank.encoding import encoding_of
 from laterank.errors import BadInput
 from laterank.sinks.statements import parameter_types
 
@@ -31,7 +32,7 @@ class NamedQuery:
 
 def decode_sql(data: bytes) -> str:
     try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return data.decode(encoding_of(data))
     except UnicodeDecodeError:
         raise BadInput("the query is not text. Save it as UTF-8.") from None
 

@@ -20,6 +20,7 @@ from typing import Any, Literal
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, SecretStr, ValidationError
 from pydantic.fields import FieldInfo
 
+from laterank.encoding import encoding_of
 from laterank.errors import BadInput
 
 # What stands for a flag's value in --help: by the last word of its name, or else by its type.
@@ -186,7 +187,7 @@ def _pairs(key: str, items: list[Any]) -> dict[str, str]:
 def _read_text(path: Path, flag: str) -> str:
     try:
         data = path.read_bytes()
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return data.decode(encoding_of(data))
     except OSError as error:
         raise BadInput(f"cannot read {path}, given as {flag}: {error.strerror}.") from None
     except UnicodeDecodeError:

@@ -44,7 +44,7 @@ def test_lists_maps_and_switches_come_from_flags_and_variables_alike():
     )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
 def test_a_file_saved_on_windows_is_read(tmp_path, encoding):
     (tmp_path / "c.toml").write_bytes("wait_s = 7\r\n".encode(encoding))
     assert parse("--config", tmp_path / "c.toml").wait_s == 7

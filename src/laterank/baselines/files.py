@@ -17,6 +17,7 @@ import zstandard
 from laterank.baselines.json_output import read_json
 from laterank.baselines.runs import Draft, Run, op_named_in
 from laterank.baselines.text_output import read_text
+from laterank.encoding import encoding_of
 from laterank.errors import BadInput
 from laterank.wording import listed, printable
 
@@ -71,7 +72,7 @@ def _drafts(path: Path) -> list[Draft]:
             source = gzip.GzipFile(fileobj=source)
         elif source.peek(4).startswith(b"\x28\xb5\x2f\xfd"):
             source = io.BufferedReader(zstandard.open(source, closefd=False))
-        text = io.TextIOWrapper(source, _encoding(source.peek(4)[:4]), errors="replace")
+        text = io.TextIOWrapper(source, encoding_of(source.peek(4)), errors="replace")
         stack.callback(text.detach)
         lines = (line for line in iter(lambda: text.readline(_MOST_LINE_CHARS), "") if line.strip())
         first = next(lines, "")
@@ -91,12 +92,6 @@ def _drafts(path: Path) -> list[Draft]:
         if draft.ended and not draft.lines and not draft.failure:
             raise BadInput("a run in it ended, but none of its rows can be read. Give the output as printed")
     return drafts
-
-
-def _encoding(start: bytes) -> str:
-    if start[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        return "utf-16"
-    return "utf-16-le" if start[1::2] == b"\0\0" and start[0] else "utf-8-sig"
 
 
 def _op_of(draft: Draft, given: str | None, file_name: str) -> str | None:
