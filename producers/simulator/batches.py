@@ -14,16 +14,8 @@ from laterank.producers.simulator.program import OPS
 from laterank.producers.simulator.recorder import Columns, Recorder
 from laterank.producers.simulator.spec import JobSpec
 from laterank.producers.simulator.truth import Truth, find_truth
-from laterank.tables import SCHEMAS, Rows
-
-_SCHEMA = pa.schema(
-    [
-        *SCHEMAS["collectives"],
-        pa.field("member", pa.uint64(), nullable=False),
-        pa.field("file_id", pa.uint64(), nullable=False),
-        pa.field("sample", pa.float32(), nullable=False),
-    ]
-)
+from laterank.stream.decode.inspector import COLLECTIVES
+from laterank.tables import Rows
 
 
 @dataclass(frozen=True)
@@ -106,9 +98,9 @@ class _Tables:
             columns["dump_delay_us"] = rows["ts"] - rows["started_us"] - rows["exec_us"]
         arrays = [
             columns[field.name] if field.name in columns else pa.nulls(len(record), field.type)
-            for field in _SCHEMA
+            for field in COLLECTIVES
         ]
-        return pa.Table.from_arrays(arrays, schema=_SCHEMA)
+        return pa.Table.from_arrays(arrays, schema=COLLECTIVES)
 
 
 def _coded(codes: Ints, names: list[str]) -> pa.Array:
