@@ -170,7 +170,9 @@ def admin_client(options: KafkaOptions) -> Iterator["AdminClient"]:
     causes: list[KafkaError] = []
     # Vaguest first. One broker that is down must not hide that another turns the password away.
     telling = {KafkaError._ALL_BROKERS_DOWN: -1, KafkaError._SSL: 1, KafkaError._AUTHENTICATION: 2}
-    admin = AdminClient(client_config(options) | {"error_cb": causes.append})
+    config = client_config(options)
+    config["error_cb"] = causes.append
+    admin = AdminClient(config)
     try:
         yield admin
     except KafkaException as error:
