@@ -6,13 +6,13 @@ Each figure is the peak of a whole process, the embedded ClickHouse included. It
 """
 
 import argparse
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-LIMIT_BYTES = 10**9
+from bench.costs import measure
+
+LIMIT_MB = 1000
 _OPS = ("AllReduce", "AllGather", "ReduceScatter", "Send", "Recv")
 
 
@@ -44,15 +44,6 @@ def write_logs(folder: Path, calls: int, gpus: int) -> None:
                 )
 
 
-def measure(*arguments: str | Path) -> tuple[int, float]:
-    """The command's peak memory in bytes, and its CPU seconds."""
-    process = subprocess.Popen([sys.executable, "-m", "laterank", *arguments], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"laterank {arguments[0]} failed")
-    return usage.ru_maxrss * 1024, usage.ru_utime + usage.ru_stime
-
-
 def rows_written(out: Path) -> int:
     rows = 0
     for path in out.glob("analysis_all_*.csv"):
@@ -72,17 +63,17 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as scratch:
             logs, db = Path(scratch, "simulated"), Path(scratch, "db")
             write_logs(logs, calls, options.gpus)
-            measure("run", logs, "--db", db)
+            measure("laterank", "run", logs, "--db", db)
             for name, target in {"the logs": [logs], "a store": ["simulated", "--db", db]}.items():
                 out = Path(scratch, name)
-                peak_bytes, cpu_s = measure("report", *target, "--out", out)
+                cost = measure("laterank", "report", *target, "--out", out)
                 if (rows := rows_written(out)) != calls:
                     sys.exit(f"the report has {rows:,} of {calls:,} calls")
-                print(f"{calls:>10,}  {name:<9}{peak_bytes / 1e6:>8.0f}{cpu_s:>8.1f}", flush=True)
-                peaks.append(peak_bytes)
+                print(f"{calls:>10,}  {name:<9}{cost.peak_mb:>8.0f}{cost.cpu_s:>8.1f}", flush=True)
+                peaks.append(cost.peak_mb)
     print(f"Ten times the calls take {max(peaks[2:]) / max(peaks[:2]):.2f} times the memory.")
-    print(f"The peak is {max(peaks) / LIMIT_BYTES:.2f} of the 1 GB limit.")
-    return int(max(peaks) > LIMIT_BYTES)
+    print(f"The peak is {max(peaks) / LIMIT_MB:.2f} of the 1 GB limit.")
+    return int(max(peaks) > LIMIT_MB)
 
 
 if __name__ == "__main__":
