@@ -5,7 +5,7 @@ Until a step has been seen to end, one long step with many collectives looks lik
 
 from laterank.stream.judge.anchors import LONGEST_STEP_US
 from laterank.stream.judge.layout import Layout
-from laterank.stream.judge.pace import WALL_US, Pace
+from laterank.stream.judge.pace import EXCESS, WALL_US, Pace
 
 # An anchor with a shorter period has run too often for one step by the time that a span has passed.
 _QUICK_US = 200_000
@@ -19,9 +19,11 @@ _LONGEST_FIRST_STEP_US = 3 * LONGEST_STEP_US
 
 def may_be_starting(pace: Pace, layout: Layout, gpu: int) -> bool:
     """For a GPU that has had no calm stretch with which to compare the present."""
-    return pace.calm.gpus["wall_us"][gpu] < 3 * pace.history[WALL_US, gpu].max() and is_early(
-        pace, layout, gpu
-    )
+    excess, wall_us = pace.history[[EXCESS, WALL_US], gpu]
+    # A faint laggard hovers about the threshold, and its time just under it is no calm.
+    kept_pace = (wall_us > 0) & (excess < 0.3 * excess[-pace.span_points :].mean())
+    was_calm = pace.calm.gpus["wall_us"][gpu] >= 3 * wall_us.max() and kept_pace.sum() >= 3
+    return not was_calm and is_early(pace, layout, gpu)
 
 
 def is_early(pace: Pace, layout: Layout, gpu: int) -> bool:
@@ -46,6 +48,14 @@ def is_early(pace: Pace, layout: Layout, gpu: int) -> bool:
         return False
     if (facts["gathers"][anchor] and not len(scatters)) or (pace.has_siblings and not layout.host.max()):
         return bool(ops < _LAYERS_IN_STEP)
+    # A pipeline's gradients first go out as its first step ends, and its buckets are far closer than that.
+    first_step_us = channels["first_us"][facts["channel"][anchor]] - started_us
+    if (
+        layout.stage[gpu] >= 0
+        and facts["nnodes"][anchor] > 1
+        and first_step_us / 4 < pace.step_us < first_step_us * 2
+    ):
+        return False
     return bool(ops < (_LOSSY_BUCKETS_IN_STEP if pace.loses_many() else _BUCKETS_IN_STEP))
 
 

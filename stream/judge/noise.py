@@ -75,6 +75,9 @@ class Noise:
         """Whether other GPUs are late by as much so often, or for so long, that this may be just its turn."""
         blocks, level = self._blocks, 0.6 * quantile(self._borne_out[gpu, -self._blocks :], 0.4)
         late = self._borne_out >= level
+        if self._matched:
+            # Its victims are late in turn, but are waited for less.
+            late &= self._behind >= 0.6 * quantile(self._behind[gpu, -blocks:], 0.4)
         # Runs that still go on may be faults of their own.
         ongoing = np.logical_and.accumulate(late[:, ::-1], axis=1)[:, ::-1]
         ongoing[ongoing.sum(axis=1) < 3] = False
