@@ -78,6 +78,11 @@ class Anchors(msgspec.Struct):
         self.revision, self.standing = layout.revision, standing
         return self._choose(layout, unfit, small, points)
 
+    def alone(self) -> Array:
+        """For each GPU, whether it has no peer."""
+        alone: Array = np.bincount(self.group)[self.group] < 2
+        return alone
+
     def shard_layers(self, layout: Layout) -> Array:
         """For each GPU, whether its peers gather more often than they scatter, as in FSDP."""
         facts = layout.of_series

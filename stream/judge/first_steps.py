@@ -46,6 +46,9 @@ def is_early(pace: Pace, layout: Layout, gpu: int) -> bool:
         return True
     if age_us > LONGEST_STEP_US:
         return False
+    # Pipelines that have not yet exchanged gradients.
+    if facts["p2p"][anchor] and pace.has_siblings:
+        return True
     if (facts["gathers"][anchor] and not len(scatters)) or (pace.has_siblings and not layout.host.max()):
         return bool(ops < _LAYERS_IN_STEP)
     # A pipeline's gradients first go out as its first step ends, and its buckets are far closer than that.

@@ -194,7 +194,7 @@ class Pace(msgspec.Struct):
         weak = self.lacks_peers(layout)[gpus]
         # Without a collective to match, only the gaps in the sequence show losses.
         if weak.any() and (self.recorded or self.coverage().mean() >= 0.9):
-            alone = np.bincount(self.anchors.group)[group] < 2
+            alone = self.anchors.alone()[gpus]
             slowdown = self.growth.slowdown(gpus, own, wall_us / amounts[laps.SEQ], alone)
             slowdown -= _LOSSY_GROWTH_ERROR * self.loses_many()
             # Peers that are as slow do not wait, so this stands in for their waiting too.
@@ -219,7 +219,7 @@ class Pace(msgspec.Struct):
         first_host = np.zeros(len(group), np.int64)
         first_host[group] = layout.host
         spread = np.bincount(group, layout.host != first_host[group]) > 0
-        lacks: Array = (np.bincount(group)[group] < 2) | (~spread[group] & (layout.host.max() > 0))
+        lacks: Array = self.anchors.alone() | (~spread[group] & (layout.host.max() > 0))
         return lacks
 
     def _score(self, layout: Layout, gpus: Array, options: StageOptions) -> None:

@@ -70,6 +70,9 @@ class _Span:
         keep = (score >= least) & (steady >= 0.8 * page_score)
         # Nor can a pause and its fading wake.
         keep &= recent[:, self._blocks * 2 // 5] >= 0.25 * excess
+        # Without any peer, only longer steps tell a slow GPU from one of a few that take turns.
+        wall_us, steps = pace.history[WALL_US:, gpus, -self._points :].sum(axis=2)
+        keep &= ~pace.anchors.alone()[gpus] | (pace.calm.lengthened(gpus, wall_us / steps) >= 0.4 * score)
         if keep.any():
             keep &= ~may_be_victims(pace, self._layout, gpus, self._points, savings)
         matched = (pace.mean(BEHIND, self._points, gpus) >= 0.8 * excess) & (not pace.loses_many())

@@ -10,7 +10,6 @@ from laterank.stream.judge.pace import BEHIND, BEHIND_PEERS, EXCESS, HELD_UP, Pa
 def may_be_victims(pace: Pace, layout: Layout, gpus: Array, points: int, savings: Array) -> Array:
     """`savings` are all GPUs' scores over these points."""
     score, behind_peers = savings[gpus], pace.mean(BEHIND_PEERS, points, gpus)
-    group = pace.anchors.group
     # A GPU that mostly waits for its peers only seems late, as their waits were counted twice.
     unwaited = behind_peers <= -0.5 * score
     suspect = is_held_up(pace, layout, points)[gpus]
@@ -22,7 +21,7 @@ def may_be_victims(pace: Pace, layout: Layout, gpus: Array, points: int, savings
         # A victim whose waiting went unrecorded looks as late as the GPU that it waited for.
         suspect |= score < pace.anchors.worst_partner(layout, savings)[gpus]
         suspect |= (score < 0.8 * savings.max()) & (behind_peers < 0.5 * score)
-    victims: Array = suspect | (unwaited & (np.bincount(group)[group[gpus]] > 1))
+    victims: Array = suspect | (unwaited & ~pace.anchors.alone()[gpus])
     return victims
 
 
