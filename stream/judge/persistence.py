@@ -63,10 +63,12 @@ class _Span:
         excess = pace.mean(EXCESS, self._points, gpus)
         savings = pace.saving(self._layout, self._points, page_score)
         score = savings[gpus]
-        # Without its largest block, so that one long pause cannot carry the rest.
-        steady = recent[:, :-1].mean(axis=1) * score / np.maximum(excess, 1e-9)
+        # Without its largest blocks, so that a few pauses cannot carry the rest.
+        steady = recent[:, : -max(1, self._blocks // 6)].mean(axis=1) * score / np.maximum(excess, 1e-9)
         long = self._points >= min(_FAINT_SPANS * pace.score_points(), HISTORY * 3 // 4)
-        least = page_score * (1 if long else _CLEAR_SCORES**2 if pace.loses_many() else _CLEAR_SCORES)
+        # Lost records add noise, and two or three GPUs show too little of theirs.
+        doubts = (not long) + (len(pace.points) < 4 or (pace.loses_many() and not long))
+        least = page_score * _CLEAR_SCORES**doubts
         keep = (score >= least) & (steady >= 0.8 * page_score)
         # Nor can a pause and its fading wake.
         keep &= recent[:, self._blocks * 2 // 5] >= 0.25 * excess
