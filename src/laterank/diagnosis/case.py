@@ -116,6 +116,9 @@ class Case:
         span = self.recorded
         if self.timed_cause.verdict != "healthy" or not span or not (pace := self.facts.pace):
             return None
+        # The job starts and ends within its outer windows, which would pass for slow ones.
+        window = timedelta(seconds=pace.window_s)
+        span = Span(span.since + window, span.until - window)
         length = min(timedelta(seconds=span.length_s / 4), LONGEST_SPAN)
         if not pace.step_us or length < _FEWEST_STEPS * timedelta(microseconds=pace.step_us):
             return None

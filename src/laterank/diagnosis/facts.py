@@ -71,6 +71,7 @@ class Pace:
     """Shares of wall time, as means over the GPUs."""
 
     wall_s: float
+    window_s: float
     step_us: float | None
     own_share: float
     transfer_share: float
@@ -187,6 +188,7 @@ class Facts:
             f"""
             SELECT (max(toUnixTimestamp64Micro(window_end)) - min(toUnixTimestamp64Micro(window_start))) / 1e6
                     AS wall_s,
+                max(dateDiff('microsecond', window_start, window_end)) / 1e6 AS window_s,
                 avg(w.step_us) AS step_us, {means}
             -- Weighted so, a share times the mean step is the mean time, also where the pace changed.
             FROM (SELECT *, ifNull(step_us, 1) AS weight FROM job_windows WHERE {_IN_SPAN}) AS w

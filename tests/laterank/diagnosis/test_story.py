@@ -106,6 +106,14 @@ def test_all_gpus_slower_than_at_the_start(today, diagnose):
     assert diagnose("last-month", "--json")["finding"] == "none"
 
 
+def test_a_last_window_that_is_nearly_empty_is_no_slowdown(store, diagnose):
+    buffer = RowBuffer()
+    for rows in rows_of("short", JobSpec(fault="stall", onset_s=10, duration_s=11)):
+        buffer.add(rows)
+    buffer.flush(store)
+    assert diagnose("short", "--json")["finding"] == "none"
+
+
 def test_uneven_workload(today):
     found, _ = today(disturbances=["rotating_laggard"], unevenness=0.6)
     assert (found["verdict"], found["finding"], found["log_in_to"]) == ("imbalance", "uneven_workload", None)
