@@ -15,7 +15,7 @@ STATE_FILE_STEM = "laterank-positions"
 _SKIPPED_FILES = re.compile(rf"{STATE_FILE_STEM}\.\w+|\..+\.sw[op]|\.nfs[0-9a-f]{{8,}}")
 _SKIPPED_FOLDERS = {".git", ".snapshot", ".zfs", "__pycache__", "node_modules", "site-packages"}
 # An embedded store holds NCCL's messages too. Logs may share its folder, but not its subfolders.
-_STORE_MARKER = "laterank-store"
+STORE_MARKER = "laterank-store"
 _MAX_DEPTH = 32
 # Of many folders, those that have been quiet are looked at less often. Each is listed afresh now and then.
 _MANY_FOLDERS = 100
@@ -112,9 +112,9 @@ class Discovery:
             listed.skipped[place.path] = f"it is more than {_MAX_DEPTH} folders deep. Name it as a PATH"
         else:
             place.entries = self._disk.entries(place.path, place.key or key_of(status), place.entries)
-            is_store = any(name == _STORE_MARKER for name, _, _ in place.entries)
+            is_store = any(name == STORE_MARKER for name, _, _ in place.entries)
             for (name, _, _), entry in place.entries.items():
-                if not is_store or (stat.S_ISREG(entry.st_mode) and name not in (_STORE_MARKER, "status")):
+                if not is_store or (stat.S_ISREG(entry.st_mode) and name not in (STORE_MARKER, "status")):
                     self._sort_entry(place, listed, name, entry)
         self._replace(place, listed)
 

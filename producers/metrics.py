@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from laterank.frames import Frame
 from laterank.producers.processes import Process, ProcessTable
+from laterank.producers.sift.grammar import TYPE_BYTES
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry, Metric
@@ -26,7 +27,6 @@ _OP_TYPES = {
         "Scatter",
     )
 } | {b"Broadcast": "ncclBcast"}
-_TYPE_BYTES = (1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1)
 # From the brace, as a record has four of those and forty quotes at which a search could begin.
 _RECORD = re.compile(
     rb'\{"(?:coll|p2p)": ?"(\w++)"(?:, ?"\w++": ?[^,\n]*+)*?, ?"(?:coll|p2p)_msg_size_bytes": ?(\d{1,20})'
@@ -63,8 +63,8 @@ class NcclMetrics:
                 self._versions[int(pid)] = version.decode()
             if chunk.job not in self._jobs_with_records:
                 for (op, count, datatype), calls in Counter(_CALL.findall(frame.text, start, end)).items():
-                    known = int(datatype) < len(_TYPE_BYTES)
-                    self._add(op, calls, int(count) * _TYPE_BYTES[int(datatype)] if known else 0)
+                    known = int(datatype) < len(TYPE_BYTES)
+                    self._add(op, calls, int(count) * TYPE_BYTES[int(datatype)] if known else 0)
         while len(self._jobs_with_records) > _MAX_REMEMBERED:
             del self._jobs_with_records[next(iter(self._jobs_with_records))]
         while len(self._versions) > _MAX_REMEMBERED:

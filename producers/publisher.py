@@ -5,7 +5,7 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from laterank.errors import Unavailable
-from laterank.kafka import KafkaOptions, client_config, ensure_topics, partition_of, unreachable
+from laterank.kafka import IN_ORDER, KafkaOptions, client_config, ensure_topics, partition_of, unreachable
 
 if TYPE_CHECKING:
     from confluent_kafka import KafkaError, Message, Producer
@@ -36,16 +36,11 @@ class Publisher:
             topics = ensure_topics(self._options)
             self._topic, self._partition = topics.raw, partition_of(self._agent, topics.partitions)
             settings = {
-                # A mark must never overtake the text that it covers, nor follow a gap.
-                "enable.idempotence": True,
-                "enable.gapless.guarantee": True,
-                "message.timeout.ms": 0,
                 "linger.ms": 0,
-                "allow.auto.create.topics": False,
                 "error_cb": self._note,
                 "on_delivery": self._confirm,
             }
-            self._producer = Producer(client_config(self._options) | settings)
+            self._producer = Producer(client_config(self._options) | IN_ORDER | settings)
             self._queued, self._refusal = 0, None
         return self._producer
 

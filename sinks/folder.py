@@ -18,6 +18,7 @@ from typing import ClassVar
 import pyarrow as pa
 
 from laterank.errors import BadInput, Unavailable
+from laterank.producers.discovery import STORE_MARKER
 from laterank.sinks.backend import DATABASE, Backend, Query
 from laterank.sinks.migrate import latest_version, refuse_newer
 from laterank.sinks.relay import SOCKET_NAME, RelayServer, relay_insert, relay_query
@@ -25,7 +26,7 @@ from laterank.sinks.relay import SOCKET_NAME, RelayServer, relay_insert, relay_q
 log = logging.getLogger(__name__)
 
 # Holds the schema's version, so that a newer store is refused before the engine has touched it.
-MARKER_NAME = "laterank-store"
+MARKER_NAME = STORE_MARKER
 _ENGINE_NAMES = ("data", "metadata", "status", "store", "tmp")
 # A socket's address holds about 100 bytes, and chDB reads `?` and the like as syntax.
 _PLAIN_PATH = re.compile(r"[A-Za-z0-9_./ -]{1,90}")

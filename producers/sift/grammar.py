@@ -11,6 +11,8 @@ STAMP = (
 )
 HOST = rb"[\w.-]{1,255}+"
 POINTER = rb"(?:0x[0-9a-f]{1,16}+|\(nil\))"
+# The size of an element, by a call line's datatype number.
+TYPE_BYTES = (1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1)
 
 
 def unnamed(pattern: bytes) -> bytes:

@@ -27,6 +27,13 @@ log = logging.getLogger(__name__)
 # Under the broker's default limit of 1 MB, with room for keys and headers.
 MAX_MESSAGE_BYTES = 900_000
 CONNECT_TIMEOUT_S = 5.0
+# For every producer: a mark must never overtake the data that it covers, nor follow a gap.
+IN_ORDER = {
+    "enable.idempotence": True,
+    "enable.gapless.guarantee": True,
+    "message.timeout.ms": 0,
+    "allow.auto.create.topics": False,
+}
 _HOUR_MS = 3_600_000
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):(\d{1,5})")
 

@@ -16,9 +16,7 @@ WRITER = re.compile(
     + rb" \[-?\d{1,9}+\] NCCL (?P<level>INFO|WARN) "
 )
 _CALL = re.compile(grammar.CALL + grammar.CALL_END)
-# By NCCL's datatype number.
-_TYPE_BYTES = (1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1)
-MAX_COUNT = MAX_BYTES // max(_TYPE_BYTES)
+MAX_COUNT = MAX_BYTES // max(grammar.TYPE_BYTES)
 _HAS_PEER = {"Send", "Recv", "PutSignal", "Signal"}
 
 
@@ -111,7 +109,7 @@ def read_call(line: bytes, writer: re.Match[bytes]) -> Call | None:
             raise BadLine(f"{name} {value} is not among {nranks} ranks")
     if count > MAX_COUNT:
         raise BadLine(f"no operation moves {count} elements")
-    type_bytes = _TYPE_BYTES[datatype] if datatype < len(_TYPE_BYTES) else ABSENT
+    type_bytes = grammar.TYPE_BYTES[datatype] if datatype < len(grammar.TYPE_BYTES) else ABSENT
     site = Site(*writer_of(writer), op, _pointer(found["comm"]), nranks, datatype, type_bytes, peer, rank)
     return Call(
         site, int(found["opcount"], 16), _pointer(found["sendbuff"]), _pointer(found["recvbuff"]), count

@@ -9,7 +9,7 @@ from typing import Any, Self
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
 
 from laterank.errors import BadMessage, LaterankError, NewerFormat
-from laterank.kafka import MAX_MESSAGE_BYTES, KafkaOptions, Topics, client_config, unreachable
+from laterank.kafka import IN_ORDER, MAX_MESSAGE_BYTES, KafkaOptions, Topics, client_config, unreachable
 from laterank.service import Monitor, retrying
 from laterank.stream.worker.messages import Record
 
@@ -94,17 +94,13 @@ class Outbox:
         self._refused: str | None = None
         self._dead_letter_logged_s = -_DEAD_LETTER_LOG_EVERY_S
         settings = {
-            "enable.idempotence": True,
-            "enable.gapless.guarantee": True,
-            "message.timeout.ms": 0,
-            "allow.auto.create.topics": False,
             "linger.ms": 5,
             "queue.buffering.max.kbytes": _QUEUE_BYTES >> 10,
             "delivery.report.only.error": True,
             "on_delivery": self._on_failure,
             "error_cb": self._watch.note,
         }
-        self._producer = Producer(client_config(options) | settings)
+        self._producer = Producer(client_config(options) | IN_ORDER | settings)
 
     def _on_failure(self, error: KafkaError | None, message: Message) -> None:
         if error is not None and self._refused is None:
