@@ -25,6 +25,29 @@ def test_simulated_jobs_meet_the_targets(group):
     assert [figure.name for figure in missed] == [], "\n".join(wrong.values())
 
 
+@pytest.mark.parametrize(
+    ("group", "seed"),
+    [
+        pytest.param("harmless", 4097, id="a checkpoint and its wake"),
+        pytest.param("harmless", 5530, id="all grow, and few baselines are steady"),
+        pytest.param("harmless", 7553, id="two stages without peers take turns"),
+        pytest.param("harmless", 7566, id="pipelines before their first gradients"),
+        pytest.param("harmless", 7643, id="a short run of luck between two GPUs"),
+        pytest.param("harmless", 7973, id="a few pauses on one of two GPUs"),
+        pytest.param("late", 4734, id="a long forward pass between gradients"),
+        pytest.param("late", 5457, id="buckets of one long first step"),
+        pytest.param("late", 7056, id="a faint laggard in a long first step"),
+        pytest.param("late", 7157, id="a pipeline that is late from its start"),
+        pytest.param("late", 7200, id="victims that seem to take turns"),
+        pytest.param("lossy", 5136, id="a lost record that makes a link look slow"),
+    ],
+)
+def test_a_hard_job_pages_for_its_culprit_alone(group, seed):
+    job = run_simulated(group, seed)
+    assert job.page_verdicts == ({"late_rank"} if job.truth.pages else set()), describe(job, [])
+    assert [figure.name for figure in simulated_figures([job]) if not figure.met] == [], describe(job, [])
+
+
 def test_real_traces_meet_the_targets(data):
     assert [(figure.name, figure.ours) for figure in real_figures(data) if not figure.met] == []
 
