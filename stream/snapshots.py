@@ -7,7 +7,8 @@ import numpy as np
 
 from laterank.errors import BadInput, NewerFormat
 
-FORMAT = 1
+# Format 1 lacks some columns, which each part of the state fills in as it loads.
+FORMAT = 2
 _State = TypeVar("_State")
 
 

@@ -11,6 +11,8 @@ from laterank.stream.judge.pace import EXCESS, WALL_US, Pace
 _QUICK_US = 200_000
 # How often an anchor may run in one step that is longer than a span.
 _LAYERS_IN_STEP, _BUCKETS_IN_STEP = 100, 9
+# So few buckets fill a span only if they are this far apart.
+_SPAN_FILLING_US = 1_300_000
 # With records lost, buckets cannot be told by how their lateness climbs.
 _LOSSY_BUCKETS_IN_STEP = 40
 # Kernels are compiled and tuned in the first step.
@@ -59,7 +61,9 @@ def is_early(pace: Pace, layout: Layout, gpu: int) -> bool:
         and first_step_us / 4 < pace.step_us < first_step_us * 2
     ):
         return False
-    return bool(ops < (_LOSSY_BUCKETS_IN_STEP if pace.loses_many() else _BUCKETS_IN_STEP))
+    if pace.loses_many():
+        return bool(ops < _LOSSY_BUCKETS_IN_STEP)
+    return bool(ops < _BUCKETS_IN_STEP and pace.step_us > _SPAN_FILLING_US)
 
 
 def _has_shown_its_step(pace: Pace, layout: Layout, gpu: int) -> bool:

@@ -19,6 +19,8 @@ _LATE_PART = 0.4
 _BLOCK_POINTS = (2, 3, 4)
 # A score under this many times the threshold must last this many times as long.
 _CLEAR_SCORES, _FAINT_SPANS = 1.4, 3
+# Two or three GPUs show too little of their job's noise.
+_FEW_GPUS_MARGIN = 1.15
 
 
 def lasting(pace: Pace, layout: Layout, gpus: Array, page_score: float) -> dict[int, float]:
@@ -66,9 +68,8 @@ class _Span:
         # Without its largest blocks, so that a few pauses cannot carry the rest.
         steady = recent[:, : -max(1, self._blocks // 6)].mean(axis=1) * score / np.maximum(excess, 1e-9)
         long = self._points >= min(_FAINT_SPANS * pace.score_points(), HISTORY * 3 // 4)
-        # Lost records add noise, and two or three GPUs show too little of theirs.
-        doubts = (not long) + (len(pace.points) < 4 or (pace.loses_many() and not long))
-        least = page_score * _CLEAR_SCORES**doubts
+        least = page_score * (1 if long else _CLEAR_SCORES**2 if pace.loses_many() else _CLEAR_SCORES)
+        least *= _FEW_GPUS_MARGIN if len(pace.points) < 4 else 1
         keep = (score >= least) & (steady >= 0.8 * page_score)
         # Nor can a pause and its fading wake.
         keep &= recent[:, self._blocks * 2 // 5] >= 0.25 * excess
