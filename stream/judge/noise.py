@@ -75,9 +75,10 @@ class Noise:
         """Whether other GPUs are late by as much so often, or for so long, that this may be just its turn."""
         blocks, level = self._blocks, 0.6 * quantile(self._borne_out[gpu, -self._blocks :], 0.4)
         late = self._borne_out >= level
-        if self._matched:
-            # Its victims are late in turn, but are waited for less.
-            late &= self._behind >= 0.6 * quantile(self._behind[gpu, -blocks:], 0.4)
+        # Its victims seem late in turn, and so do GPUs that lost records, but they are waited for less.
+        waited_for = 0.6 * quantile(self._behind[gpu, -blocks:], 0.4)
+        if self._matched or waited_for >= level:
+            late &= self._behind >= waited_for
         # Runs that still go on may be faults of their own.
         ongoing = np.logical_and.accumulate(late[:, ::-1], axis=1)[:, ::-1]
         ongoing[ongoing.sum(axis=1) < 3] = False

@@ -76,6 +76,8 @@ class Overlap(msgspec.Struct):
         rising, level = climbs > 0.2 * moves + np.sqrt(moves), climbs < 0.15 * moves - np.sqrt(moves)
         # So does lateness that only wanders, but that is early at times.
         level &= behind_us * moves > 0.93 * size_us * matched
+        # And so does lateness that has got as far as prefetching lets it, in step after step.
+        level &= ~(dense & (facts["gathers"] | facts["scatters"])[anchors])
         # Gradients between hosts have no pattern by which all ranks would turn alike, so less proof will do.
         turns, straight = (self.channels[name][facts["channel"][anchors]] for name in ("turns", "straight"))
         in_buckets = facts["gradients"][anchors] & (straight > turns / 3 + 1.4 * np.sqrt(turns))

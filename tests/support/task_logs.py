@@ -16,6 +16,7 @@ from laterank.producers.options import SourceOptions
 from laterank.producers.simulator.files import write_job
 from laterank.producers.simulator.spec import JobSpec
 from laterank.producers.tailer import Tailer
+from laterank.stream import snapshots
 from laterank.stream.settings import StageOptions
 from laterank.stream.worker.assembler import Assembler
 from laterank.stream.worker.messages import FORMAT_VERSION, STAGES, TICK, Record, decode_rows, read_fragment
@@ -24,6 +25,7 @@ from laterank.stream.worker.tasks import new_task
 from laterank.wire import encode_frame
 from tests.support.data import ROOT
 
+LATEST_FORMAT = max(FORMAT_VERSION, snapshots.FORMAT)
 FIXTURES = ROOT / "tests" / "fixtures" / "kafka"
 TOPICS = Topics("raw", "match", "judge", "results", "state", "dead", partitions=1)
 SLOW_JOB = JobSpec(gpus=4, duration_s=40, fault="slow_gpu", culprits=[2], onset_s=2)
@@ -103,5 +105,5 @@ def record_fixture():
 
 if __name__ == "__main__":
     FIXTURES.mkdir(parents=True, exist_ok=True)
-    path = FIXTURES / f"format-{FORMAT_VERSION}.msgpack"
+    path = FIXTURES / f"format-{LATEST_FORMAT}.msgpack"
     print(f"wrote {path.write_bytes(msgspec.msgpack.encode(record_fixture())):,} bytes to {path}")

@@ -8,10 +8,10 @@ from laterank.frames import Frame, FrameHeader
 from laterank.producers.simulator.files import write_job
 from laterank.stream.settings import StageOptions
 from laterank.stream.stage import Batch, Progress
-from laterank.stream.worker.messages import FORMAT_VERSION, TICK, Record, Stamp, encode_batch, split_parcel
+from laterank.stream.worker.messages import TICK, Record, Stamp, encode_batch, split_parcel
 from laterank.stream.worker.tasks import new_task
 from laterank.wire import encode_frame
-from tests.support.task_logs import FIXTURES, SLOW_JOB, TOPICS, Logs, Recording, raw_log
+from tests.support.task_logs import FIXTURES, LATEST_FORMAT, SLOW_JOB, TOPICS, Logs, Recording, raw_log
 
 (EMPTY_FRAME,) = encode_frame(Frame(FrameHeader(agent="a", read_at_us=0), b""))
 
@@ -71,7 +71,7 @@ def test_crashes_at_any_point_change_no_result(tmp_path):
         assert crashing.rows(table) == undisturbed.rows(table)
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", range(1, LATEST_FORMAT + 1))
 def test_the_messages_and_state_of_every_release_still_open(version):
     recording = msgspec.msgpack.decode((FIXTURES / f"format-{version}.msgpack").read_bytes(), type=Recording)
     # With its state, and without: then the stages read that release's batches.
