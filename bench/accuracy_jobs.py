@@ -11,7 +11,7 @@ from laterank.producers.simulator.truth import Truth
 # How many jobs each group has. `lossy` is `late` with half of the records lost.
 GROUPS = {"late": 200, "lossy": 100, "nic": 40, "fabric": 40, "stall": 40, "harmless": 100}
 # Seeds below this are for tuning. Reported figures come from the seeds from here on.
-FIRST_HELD_OUT_SEED = 2_000_000
+FIRST_HELD_OUT_SEED = 3_000_000
 
 # Sizes go by turns, so that any run of seeds has them all, and 100 harmless jobs pass 1,000 GPU-hours.
 _FAULT_GPUS = (16, 8, 32, 2, 64, 16, 4, 32, 128, 8, 64, 32, 16, 256, 32, 64, 8, 16, 128, 24, 48, 16, 2048)

@@ -34,6 +34,7 @@ def test_simulated_jobs_meet_the_targets(group):
         pytest.param("harmless", 7566, id="pipelines before their first gradients"),
         pytest.param("harmless", 7643, id="a short run of luck between two GPUs"),
         pytest.param("harmless", 7973, id="a few pauses on one of two GPUs"),
+        pytest.param("harmless", 2_000_003, id="overlap just after a long checkpoint"),
         pytest.param("late", 4734, id="a long forward pass between gradients"),
         pytest.param("late", 5457, id="buckets of one long first step"),
         pytest.param("late", 7056, id="a faint laggard in a long first step"),

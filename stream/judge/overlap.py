@@ -51,6 +51,12 @@ class Overlap(msgspec.Struct):
         _add(self.gpus, facts["gpu"][series], rows, _GPU_FADING)
         _add(self.trends, facts["gpu"][series], rows, _CHANNEL_FADING)
 
+    def forget(self, gpus: Array) -> None:
+        """After a long pause, which would outweigh many windows. Only where one window can make up for it."""
+        gpus = gpus[self.gpus["dense"][gpus] > 0.5]
+        for sums in self.gpus.values():
+            sums[gpus] = 0
+
     def hidden_share(self, layout: Layout, anchors: Array, in_steps: bool, prefetching: Array) -> Array:
         """For the anchors' GPUs, the share of lateness that was merely carried over from earlier collectives.
 

@@ -212,6 +212,10 @@ class Pace(msgspec.Struct):
             [self.history[:, gpus, 1:], np.array(point)[:, :, None]], axis=2
         )
         self.points[gpus] += 1
+        # The lateness of a pause may drop only in the point after it.
+        before_us, last_us = self.history[WALL_US, gpus, -4:-2].max(axis=1), self.history[WALL_US, gpus, -2:]
+        paused = (self.history[EXCESS, gpus, -2:] > 0.4) & (last_us > 1.7 * before_us[:, None])
+        self.overlap.forget(gpus[paused.any(axis=1) & (before_us > 0)])
 
     def lacks_peers(self, layout: Layout) -> Array:
         """Whether a GPU has no peers, or only some that a slow host would slow with it."""

@@ -68,7 +68,7 @@ class _Span:
         # Without its largest blocks, so that a few pauses cannot carry the rest.
         steady = recent[:, : -max(1, self._blocks // 6)].mean(axis=1) * score / np.maximum(excess, 1e-9)
         long = self._points >= min(_FAINT_SPANS * pace.score_points(), HISTORY * 3 // 4)
-        least = page_score * (1 if long else _CLEAR_SCORES**2 if pace.loses_many() else _CLEAR_SCORES)
+        least = page_score * _CLEAR_SCORES ** ((not long) + pace.loses_many())
         least *= _FEW_GPUS_MARGIN if len(pace.points) < 4 else 1
         keep = (score >= least) & (steady >= 0.8 * page_score)
         # Nor can a pause and its fading wake.
