@@ -43,8 +43,8 @@ def median(costs: Iterable[Cost]) -> Cost:
 
 def cpu_s(pid: int) -> float:
     """Of a running process, so far."""
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    # Linux's id for the CPU clock of a process. /proc counts in ticks, too coarse for an idle agent.
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def peak_mb(pid: int) -> float:
