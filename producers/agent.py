@@ -10,14 +10,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from laterank.errors import BadInput, LaterankError, Unavailable
-from laterank.frames import Frame
+from laterank.frames import Draft
 from laterank.producers.checkpoint import Checkpoint
 from laterank.producers.health.sampler import HealthSampler
 from laterank.producers.metrics import NcclMetrics
 from laterank.producers.publisher import Publisher
 from laterank.producers.tailer import Tailer
 from laterank.service import Monitor, retrying, stop_event
-from laterank.wire import encode_frame
+from laterank.wire import encode_draft
 from laterank.wording import counted, listed, printable, size
 
 if TYPE_CHECKING:
@@ -90,8 +90,7 @@ class Agent:
             # After SIGTERM, one more pass takes what was written since the last.
             stopping = self._stop.is_set()
             started_s = time.monotonic()
-            for frame in tailer.poll():
-                self._queue(frame)
+            self._queue(tailer.poll_draft())
             if not self._insist(self._publisher.deliver):
                 break
             # Reached only after Kafka has acknowledged all that the position covers.
@@ -107,18 +106,18 @@ class Agent:
         if options.once:
             self._conclude()
 
-    def _queue(self, frame: Frame) -> None:
-        if self._health and frame.header.heartbeat:
-            frame.header.health = self._health.take()
-        messages = encode_frame(frame)
+    def _queue(self, draft: Draft) -> None:
+        if self._health and draft.header.heartbeat:
+            draft.header.health = self._health.take()
+        messages = encode_draft(draft)
         self._publisher.add(messages)
         self._sent_bytes += sum(map(len, messages))
         self._monitor.records.inc(self._tailer.lines_shipped - self._lines)
         self._lines = self._tailer.lines_shipped
-        self._monitor.bytes.inc(len(frame.text))
-        self._monitor.rejects.inc(len(frame.header.refusals))
+        self._monitor.bytes.inc(sum(map(len, draft.texts)))
+        self._monitor.rejects.inc(len(draft.header.refusals))
         if self._metrics:
-            self._metrics.count(frame)
+            self._metrics.count(draft.joined())
 
     def _insist(self, call: Callable[[], object]) -> bool:
         """False if told to stop first."""

@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 VERSION = 1
 
 
-def _digest(tailer: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(tailer).encode())
+def _digest(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(text.encode())
 
 
 class Checkpoint:
@@ -57,7 +57,7 @@ class Checkpoint:
                 raise NewerFormat(
                     f"{self._path} was written by a later release. Upgrade, or give --state another folder."
                 )
-            if document["digest"] != _digest(document["tailer"]):
+            if document["digest"] != _digest(json.dumps(document["tailer"])):
                 raise ValueError("its checksum is wrong")
         except FileNotFoundError:
             return {}
@@ -72,14 +72,15 @@ class Checkpoint:
         return dict(document["tailer"])
 
     def save(self, tailer: dict[str, Any]) -> None:
-        digest = _digest(tailer)
+        text = json.dumps(tailer)
+        digest = _digest(text)
         if digest == self._saved:
             return
-        document = {"version": VERSION, "scope": self._scope, "digest": digest, "tailer": tailer}
+        head = json.dumps({"version": VERSION, "scope": self._scope, "digest": digest})
         temporary = self._path.with_suffix(".new")
         try:
             with open(temporary, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.write(json.dumps(document))
+                file.write(f'{head[:-1]}, "tailer": {text}}}')
                 file.flush()
                 os.fsync(file.fileno())
             temporary.replace(self._path)

@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -30,6 +31,27 @@ class _LeftBehind(BaseException):
     """Unwinds a thread whose call came back after another thread took over its work."""
 
 
+class _Worker:
+    """A thread that does one piece of work after another, until it is given None."""
+
+    def __init__(self) -> None:
+        self.work: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self.failures: SimpleQueue[BaseException | None] = SimpleQueue()
+        self.thread = threading.Thread(target=self._run, name="files", daemon=True)
+        self.thread.start()
+
+    def _run(self) -> None:
+        while work := self.work.get():
+            try:
+                work()
+            except _LeftBehind:
+                return
+            except BaseException as error:
+                self.failures.put(error)
+            else:
+                self.failures.put(None)
+
+
 def key_of(status: os.stat_result) -> FileKey:
     return status.st_dev, status.st_ino
 
@@ -39,8 +61,11 @@ def is_within(path: str, folder: str) -> bool:
 
 
 class Disk:
-    def __init__(self, roots: Sequence[str], hung_after_s: float) -> None:
-        self._roots, self._hung_after_s = roots, hung_after_s
+    """`keep_thread` spares a follower a new thread for each poll. A process that may fork must keep none."""
+
+    def __init__(self, roots: Sequence[str], hung_after_s: float, *, keep_thread: bool = False) -> None:
+        self._roots, self._hung_after_s, self._keep_thread = roots, hung_after_s, keep_thread
+        self._worker: _Worker | None = None
         soft_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._max_open = MAX_OPEN_FILES if soft_limit < 0 else max(4, min(MAX_OPEN_FILES, soft_limit // 4))
         # Least recently read first.
@@ -52,22 +77,12 @@ class Disk:
 
     def supervise(self, work: Callable[[], None]) -> bool:
         """Runs `work`. False if it got only as far as a call that hangs."""
-        failures: list[BaseException] = []
-
-        def run() -> None:
-            try:
-                work()
-            except _LeftBehind:
-                pass
-            except BaseException as error:
-                failures.append(error)
-
-        worker = threading.Thread(target=run, name="files", daemon=True)
-        worker.start()
+        worker, self._worker = self._worker or _Worker(), None
+        worker.work.put(work)
         watched, since_s = None, 0.0
         while True:
-            worker.join(self._hung_after_s / 10)
-            if not worker.is_alive():
+            with contextlib.suppress(Empty):
+                failure = worker.failures.get(timeout=self._hung_after_s / 10)
                 break
             with self._lock:
                 if self._running is not watched:
@@ -77,8 +92,11 @@ class Disk:
                     self._hung = [*self._hung, watched[1]]
                     self._running = None
                     return False
-        if failures:
-            raise failures[0]
+        self._worker = worker
+        if not self._keep_thread:
+            self._end_thread()
+        if failure:
+            raise failure
         return True
 
     def call(self, path: str, function: Callable[..., T], *arguments: Any) -> T:
@@ -143,6 +161,13 @@ class Disk:
     def close(self) -> None:
         for key in list(self._descriptors):
             self.release(key)
+        self._end_thread()
+
+    def _end_thread(self) -> None:
+        if self._worker:
+            self._worker.work.put(None)
+            self._worker.thread.join()
+            self._worker = None
 
     def _mount_or_root(self, path: str) -> str:
         try:

@@ -1,6 +1,6 @@
 """Gathers the text of one poll into a frame."""
 
-from laterank.frames import Chunk, Frame, FrameHeader, Heartbeat, JobMark, Refusal
+from laterank.frames import Chunk, Draft, FrameHeader, Heartbeat, JobMark, Refusal
 from laterank.producers.extract import Extracted
 from laterank.producers.logfile import Origin
 from laterank.producers.names import as_utf8
@@ -49,7 +49,7 @@ class Outbox:
             for file_id, offset, reason in extracted.refusals
         ]
 
-    def frame(self, now_s: float, marks: list[JobMark], heartbeat: Heartbeat | None) -> Frame:
+    def draft(self, now_s: float, marks: list[JobMark], heartbeat: Heartbeat | None) -> Draft:
         header = FrameHeader(
             agent=self._agent,
             read_at_us=round(now_s * 1e6),
@@ -58,6 +58,6 @@ class Outbox:
             marks=marks,
             heartbeat=heartbeat,
         )
-        frame = Frame(header, b"".join(self._texts))
+        draft = Draft(header, self._texts)
         self._chunks, self._texts, self._refusals = [], [], []
-        return frame
+        return draft

@@ -12,7 +12,7 @@ import xxhash
 
 from laterank import __version__
 from laterank.errors import BadInput
-from laterank.frames import END_US, Frame, Heartbeat, JobMark
+from laterank.frames import END_US, Draft, Frame, Heartbeat, JobMark
 from laterank.producers.disk import Disk
 from laterank.producers.extract import Extracted
 from laterank.producers.jobs import Job
@@ -54,7 +54,9 @@ class Tailer:
         self._options, self._follow, self._poll_bytes, self._clock = options, follow, poll_bytes, clock
         self._resumable = state is not None
         self._roots = list(dict.fromkeys(os.path.abspath(path) for path in paths if str(path) != "-"))  # noqa: PTH100
-        self._disk = Disk(self._roots, HUNG_AFTER_S if follow else HUNG_IN_BACKLOG_AFTER_S)
+        self._disk = Disk(
+            self._roots, HUNG_AFTER_S if follow else HUNG_IN_BACKLOG_AFTER_S, keep_thread=follow
+        )
         self.roster = Roster(self._roots, options, self._disk, state or {})
         self.node = options.node or self.roster.processes.hostname
         digest = xxhash.xxh3_64_hexdigest(
@@ -115,6 +117,9 @@ class Tailer:
         return self.roster.state()
 
     def poll(self) -> list[Frame]:
+        return [self.poll_draft().joined()]
+
+    def poll_draft(self) -> Draft:
         now_s = self._clock()
         self._polls += 1
         self.idle = False
@@ -125,7 +130,7 @@ class Tailer:
         marks = [mark for job in self._unmarked if (mark := self._mark(job, now_s))]
         self._unmarked = {}
         due = self.finished or abs(now_s - self._beat_s) >= _HEARTBEAT_S
-        return [self._outbox.frame(now_s, marks, self._heartbeat(now_s) if due else None)]
+        return self._outbox.draft(now_s, marks, self._heartbeat(now_s) if due else None)
 
     def keep_watch(self) -> None:
         """While frames cannot be sent, opens new files: what is deleted meanwhile can then still be read."""

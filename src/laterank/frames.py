@@ -104,3 +104,14 @@ class Frame:
     header: FrameHeader
     # The chunks' text, end to end and in their order.
     text: bytes
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A frame whose text is still in pieces. Joining them would take a tenth of an agent's time."""
+
+    header: FrameHeader
+    texts: list[bytes]
+
+    def joined(self) -> Frame:
+        return Frame(self.header, b"".join(self.texts))

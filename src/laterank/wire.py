@@ -4,13 +4,14 @@
 the header as JSON, and the text. GPU nodes import this module, so it stays free of numpy and pyarrow.
 """
 
+import threading
 from bisect import bisect_right
 
 import zstandard
 from pydantic import ValidationError
 
 from laterank.errors import BadInput, BadMessage, NewerFormat
-from laterank.frames import Chunk, Frame, FrameHeader
+from laterank.frames import Chunk, Draft, Frame, FrameHeader
 from laterank.kafka import MAX_MESSAGE_BYTES
 
 VERSION = 1
@@ -23,17 +24,32 @@ _PACKING = zstandard.ZstdCompressionParameters.from_level(1, hash_log=11, min_ma
 _PREFIX = b"F" + bytes([VERSION])
 
 
+class _Contexts(threading.local):
+    """Setting one up costs as much as a small frame does."""
+
+    def __init__(self) -> None:
+        self.packer = zstandard.ZstdCompressor(compression_params=_PACKING)
+        self.unpacker = zstandard.ZstdDecompressor()
+
+
+_CONTEXTS = _Contexts()
+
+
 def encode_frame(frame: Frame) -> list[bytes]:
+    return encode_draft(Draft(frame.header, [frame.text]))
+
+
+def encode_draft(draft: Draft) -> list[bytes]:
     """One or more messages, each a whole frame. Marks go in the last, after the text that they cover."""
-    header = frame.header.model_dump_json(exclude_defaults=True).encode()
-    size_bytes = 4 + len(header) + len(frame.text)
+    header = draft.header.model_dump_json(exclude_defaults=True).encode()
+    size_bytes = 4 + len(header) + sum(map(len, draft.texts))
     if size_bytes <= MAX_PLAIN_BYTES:
-        packer = zstandard.ZstdCompressor(compression_params=_PACKING).compressobj(size=size_bytes)
-        parts = [packer.compress(len(header).to_bytes(4, "little") + header), packer.compress(frame.text)]
+        packer = _CONTEXTS.packer.compressobj(size=size_bytes)
+        parts = map(packer.compress, [len(header).to_bytes(4, "little") + header, *draft.texts])
         message = b"".join([_PREFIX, *parts, packer.flush()])
         if len(message) < MAX_MESSAGE_BYTES:
             return [message]
-    return [message for half in _halves(frame) for message in encode_frame(half)]
+    return [message for half in _halves(draft.joined()) for message in encode_frame(half)]
 
 
 def decode_frame(value: bytes) -> Frame:
@@ -48,7 +64,7 @@ def decode_frame(value: bytes) -> Frame:
     try:
         if not 0 <= zstandard.frame_content_size(packed) <= MAX_PLAIN_BYTES:
             raise BadMessage(f"the frame does not state a size of at most {MAX_PLAIN_BYTES} bytes")
-        plain = zstandard.ZstdDecompressor().decompress(packed, allow_extra_data=False)
+        plain = _CONTEXTS.unpacker.decompress(packed, allow_extra_data=False)
     except zstandard.ZstdError as error:
         raise BadMessage(f"the frame cannot be decompressed: {error}") from None
     text_start = 4 + int.from_bytes(plain[:4], "little")
