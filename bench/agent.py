@@ -158,6 +158,7 @@ def main() -> int:
     parser.add_argument("--line-mb", type=int, default=1024)
     parser.add_argument("--kafka", default=os.environ.get("LATERANK_TEST_KAFKA"))
     arguments = parser.parse_args()
+    costs.compile_package()
     missed = False
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -1,5 +1,6 @@
 """What a process costs, as the kernel counts it: all its threads, in user and system mode."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -9,6 +10,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+import laterank
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -16,6 +19,13 @@ class Cost:
     wall_s: float
     peak_mb: float
     output: str
+
+
+def compile_package() -> None:
+    """As pip does at install. Where Python may not write bytecode, a checkout compiles at every start."""
+    package = Path(laterank.__file__).parent
+    for folder in (package, *(package / name for name in ("producers", "stream", "sinks"))):
+        compileall.compile_dir(folder, quiet=1)
 
 
 def measure(module: str, *arguments: object) -> Cost:

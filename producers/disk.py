@@ -90,7 +90,7 @@ class Disk:
                 elif watched and time.monotonic() - since_s >= self._hung_after_s:
                     watched.append(self._mount_or_root(watched[0]))
                     self._hung = [*self._hung, watched[1]]
-                    self._running = None
+                    self._running, worker.thread.name = None, f"hung at {watched[1]}"
                     return False
         self._worker = worker
         if not self._keep_thread:

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from bench import costs
 from bench.speed import inputs, one_process, services
 from bench.speed.figures import Figures
 from bench.speed.traffic import Traffic
@@ -58,6 +59,7 @@ def _measure(arguments: argparse.Namespace, scratch: Path, figures: Figures) -> 
 
 def main() -> int:
     arguments, figures = _arguments(), Figures()
+    costs.compile_package()
     with tempfile.TemporaryDirectory(prefix="laterank-bench-") as scratch:
         _measure(arguments, Path(scratch), figures)
     return int(bool(figures.missed))

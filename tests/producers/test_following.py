@@ -199,10 +199,9 @@ def test_a_hung_mount_is_left_alone_until_it_answers_and_the_rest_is_read(node, 
     assert node.text == record(1)
     assert node.heartbeat.unreadable_files > 0
     assert "does not answer" in node.tailer.problems[0]
+    (hung,) = [thread for thread in threading.enumerate() if thread.name == f"hung at {node.folder / 'nfs'}"]
     answers.set()
-    for thread in threading.enumerate():
-        if thread.name == "files":
-            thread.join()
+    hung.join()
     node.drain(5)
     assert (node.text, node.heartbeat.unreadable_files) == (record(1) + record(0), 0)
 
