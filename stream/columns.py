@@ -72,7 +72,8 @@ def order_by(*keys: Array) -> Array:
     # Sorting values with the row number in their low bits is several times faster than argsort.
     packed <<= row_bits
     packed |= np.arange(count)
-    packed.sort()
+    # The stable sort merges runs, and rows come in runs: one for each file.
+    packed.sort(kind="stable")
     packed &= (1 << row_bits) - 1
     return packed
 
