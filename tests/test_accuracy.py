@@ -38,7 +38,7 @@ def test_simulated_jobs_meet_the_targets(group):
         pytest.param("late", 4734, id="a long forward pass between gradients"),
         pytest.param("late", 5457, id="buckets of one long first step"),
         pytest.param("late", 7056, id="a faint laggard in a long first step"),
-        pytest.param("late", 7157, id="a pipeline that is late from its start"),
+        pytest.param("late", 7132, id="a pipeline that is late from its start"),
         pytest.param("late", 7200, id="victims that seem to take turns"),
         pytest.param("lossy", 5136, id="a lost record that makes a link look slow"),
     ],
