@@ -78,12 +78,12 @@ def record(
     return json.dumps(document, separators=(",", ":")) + "\n"
 
 
-def frame(agent, lines=(), until_s=None, *, file_id=1, kind="inspector", **watermark):
+def frame(agent, lines=(), until_s=None, *, job="job", file_id=1, kind="inspector", **watermark):
     """`until_s` is the tailer's watermark. Without it, this is the tailer's last frame."""
     text = "".join(lines).encode()
-    chunk = Chunk(kind=kind, job="job", path=agent, file_id=file_id, runs=[(0, 0, 1)], size_bytes=len(text))
+    chunk = Chunk(kind=kind, job=job, path=agent, file_id=file_id, runs=[(0, 0, 1)], size_bytes=len(text))
     event_us = END_US if until_s is None else START_US + round(until_s * 1e6)
-    watermarks = [Watermark(job="job", event_us=event_us, **watermark)]
+    watermarks = [Watermark(job=job, event_us=event_us, **watermark)]
     return Frame(
         FrameHeader(agent=agent, read_at_us=START_US, chunks=[chunk] if text else [], watermarks=watermarks),
         text,

@@ -136,7 +136,10 @@ class Process(msgspec.Struct, array_like=True):
 
     def _note_gpu(self, comm: Communicator) -> None:
         if comm.gpu:
-            remember(self.gpus, f"{comm.id} {comm.rank}", comm.gpu, MAX_COMMS_PER_PROCESS)
+            # While all name one GPU, `gpu_of` needs none of them in particular.
+            has_one = all(gpu == comm.gpu for gpu in self.gpus.values())
+            limit = _MAX_ENTRIES if has_one else MAX_COMMS_PER_PROCESS
+            remember(self.gpus, f"{comm.id} {comm.rank}", comm.gpu, limit)
 
     def _identify(self, line: dict[str, str]) -> str | None:
         if "split_id" in line:
