@@ -7,6 +7,8 @@ import pytest
 from laterank.analysis.inventory import MAX_LIST_BYTES, read_names, save_list
 from laterank.cli.main import main
 from laterank.model.errors import BadInput
+from laterank.store.client import open_store
+from laterank.store.store_options import StoreOptions
 from laterank.web.server import serving
 from tests.support.store import put
 from tests.support.web import LOOPBACK, api, fetch
@@ -88,3 +90,11 @@ def test_a_scheduler_that_printed_no_nodes_does_not_clear_the_list(tmp_path, cap
     (tmp_path / "empty").touch()
     assert main(["inventory", "--nodes", str(tmp_path / "empty")]) == 2
     assert "the list of nodes is empty" in capsys.readouterr().err
+
+
+def test_the_command_says_why_a_new_job_is_not_reported_yet(tmp_path, capsys):
+    (tmp_path / "jobs").write_text("blind\nstarting\n")
+    with open_store(StoreOptions(db=str(tmp_path / "db")), create=True) as store:
+        save_list(store, "", "job", ["blind"], ago(10))
+    assert main(["inventory", "--jobs", str(tmp_path / "jobs"), "--db", str(tmp_path / "db")]) == 0
+    assert capsys.readouterr().out == "2 jobs listed, 1 with no data after 10 minutes on the list: blind.\n"

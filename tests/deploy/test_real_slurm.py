@@ -92,7 +92,10 @@ def test_the_inventory_lists_the_gpu_nodes_and_the_running_jobs_of_several_gpus(
     wait_until(lambda: {several, *others} <= set(slurm.call(*running).split()), slurm.logs)
     said = slurm.call(slurm.folder / "scripts/inventory", "--db", tmp_path / "db")
     slurm.call("scancel", waiting, several, *others)
-    assert said.splitlines() == ["1 node listed, 1 with no agent: gpu-a01.", "1 job listed, 0 with no data."]
+    assert said.splitlines() == [
+        "1 node listed, 1 with no agent: gpu-a01.",
+        "1 job listed, 0 with no data after 10 minutes on the list.",
+    ]
     listed = select(tmp_path / "db", "SELECT names FROM stored_inventory WHERE kind = 'job'")
     assert listed == [{"names": [several]}]
 

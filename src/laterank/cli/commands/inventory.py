@@ -23,7 +23,9 @@ class InventoryOptions(StoreOptions):
         None, description="the nodes that should have an agent, one on each line"
     )
     jobs: Annotated[Path | None, Placeholder("FILE")] = Field(
-        None, description="the running jobs that should have data, one on each line"
+        None,
+        description="the running jobs, one on each line. One with no data is reported once it has been "
+        "listed for 10 minutes",
     )
     cluster: str = Field("", description="the --cluster of these nodes' agents")
 
@@ -50,7 +52,7 @@ def run(options: InventoryOptions) -> int:
             save_list(store, options.cluster, kind, names, datetime.now(UTC))
             rows = store.rows(_UNWATCHED, {"cluster": options.cluster, "kind": kind})
             unwatched = f": {printable(listed([row['name'] for row in rows], most=10))}" if rows else ""
-            lacking = "agent" if kind == "node" else "data"
+            lacking = "agent" if kind == "node" else "data after 10 minutes on the list"
             print(f"{counted(len(names), kind)} listed, {len(rows):,} with no {lacking}{unwatched}.")
     return 0
 
