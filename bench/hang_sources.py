@@ -1,6 +1,7 @@
-"""What RAS and Flight Recorder would show of a simulated job. Both follow from its kernels' dependencies."""
+"""What RAS, NVML and Flight Recorder would show of a simulated job, by its kernels' dependencies."""
 
 from collections import Counter
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,16 @@ from laterank.producers.simulator.engine import Engine, Step
 from laterank.producers.simulator.program import OPS, SEND
 from laterank.producers.simulator.spec import JobSpec
 from tests.support.hangs import dump, entry
+from tests.support.nvml import Nvml
 from tests.support.ras import RasJob
 
 # The job is taken to have run for so many steps before the simulation begins.
 _EARLIER_STEPS = 100
 _TORCH_OPS = ("all_reduce", "_all_gather_base", "_reduce_scatter_base", "send", "recv")
+# NVML averages over a second, which is looked at in so many places.
+_SAMPLE_S = np.linspace(-1, 0, 20)
+# For how much of its time a computing kernel keeps the memory busy. NCCL's kernels count as not at all.
+_MEMORY_SHARE = 0.2
 
 
 class _StopsAt(Engine):
@@ -85,6 +91,27 @@ class SimulatedJob:
         for member, own in zip(members, counts[:, :SEND].tolist(), strict=True):
             comms.setdefault(member.comm.hash, []).append((member.gpu, dict(zip(OPS, own, strict=False))))
         return RasJob(gpus, comms)
+
+    def nvml(self, gpus: range, at_s: float) -> Nvml:
+        """One node's NVML. A GPU is busy while it computes, or has a kernel of NCCL that has not ended."""
+        rates = []
+        for gpu in gpus:
+            computes_from, starts, stops = (
+                np.searchsorted(each, at_s + _SAMPLE_S) for each in self._spans[gpu]
+            )
+            computes = computes_from > starts
+            kernel, memory = (computes | (starts > stops)).mean(), _MEMORY_SHARE * computes.mean()
+            rates.append(([self.cluster.processes[gpu].pid], round(100 * kernel), round(100 * memory)))
+        return Nvml(rates)
+
+    @cached_property
+    def _spans(self) -> list[list[Floats]]:
+        """By GPU, each sorted: when the computation before each operation began, and its starts and stops."""
+        started_s = np.array([step.started_s for step in self._steps])
+        stopped_s = np.array([step.stopped_s for step in self._steps])
+        times_s = started_s - self.engine._work_s[self._program.slot], started_s, stopped_s
+        owns = (self._program.gpu == gpu for gpu in range(self.engine.spec.gpus))
+        return [[np.sort(each[:, own], axis=None) for each in times_s] for own in owns]
 
     def flight_recorder(self, gpu: int) -> dict[str, Any]:
         """The rank's dump once nothing moves any more, from the step before the hang on."""

@@ -4,6 +4,7 @@ The jobs are the accuracy benchmark's. Exits with 1 if a target is missed.
 """
 
 import argparse
+import heapq
 import random
 import statistics
 import sys
@@ -17,10 +18,13 @@ from laterank.formats.ras.job_status import JobStatus
 from laterank.formats.ras.reply_parser import parse_reply
 from laterank.local.pipeline import Stages
 from laterank.model.frames import END_US, Frame, FrameHeader, Watermark
+from laterank.model.gpu_reading import GpuReading
 from laterank.model.incidents import Incident, Suspect
 from laterank.model.ras_report import RasReport
 from laterank.model.tables import Rows
 from laterank.producers.health.first_rank import has_first_rank
+from laterank.producers.health.gpu_watch import SAMPLE_INTERVAL_S, GpuWatch
+from laterank.producers.health.gpus import read_utilisation
 from laterank.producers.health.ras_watch import INTERVAL_S, RasWatch
 from laterank.producers.simulator.debug_text import DebugText
 from laterank.producers.simulator.decoded import batches
@@ -38,6 +42,7 @@ class Source(NamedTuple):
     # The agents can read the INIT lines, and so know where the first rank runs.
     finds_first_rank: bool = True
     has_records: bool = False
+    has_nvml: bool = False
 
 
 LIVE_SOURCES = (
@@ -45,6 +50,9 @@ LIVE_SOURCES = (
     Source("RAS, text", as_text),
     Source("RAS, in turns", as_text, finds_first_rank=False),
     Source("RAS, Inspector", as_json, has_records=True),
+    Source("NVML, JSON", as_json, has_nvml=True),
+    Source("NVML, text", as_text, has_nvml=True),
+    Source("NVML, Inspector", as_json, has_records=True, has_nvml=True),
 )
 DUMPS = "Flight Recorder"
 LEAST_EXACT, MOST_DELAY_S = 0.95, 60
@@ -98,25 +106,48 @@ def _reports(job: SimulatedJob, source: Source, until_s: float) -> Iterator[RasR
                 yield watch.take(replies[launches.tobytes()], now_s, spec.start_us + round(now_s * 1e6))
 
 
+def _readings(job: SimulatedJob, until_s: float) -> Iterator[tuple[int, list[GpuReading]]]:
+    """Each node's samples, with their times."""
+    spec, rng, processes = job.engine.spec, random.Random(-job.engine.spec.seed), job.cluster.processes
+    firsts = range(0, spec.gpus, spec.gpus_per_host)
+    phases_s = sorted((rng.uniform(0, SAMPLE_INTERVAL_S), first) for first in firsts)
+    watches = {first: GpuWatch(lambda _: False) for first in firsts}
+    for tick in range(int(until_s / SAMPLE_INTERVAL_S)):
+        for phase_s, first in phases_s:
+            now_s, host = tick * SAMPLE_INTERVAL_S + phase_s, processes[first].host
+            nvml = job.nvml(range(first, min(first + spec.gpus_per_host, spec.gpus)), now_s)
+            sample = watches[first].take(read_utilisation(nvml), now_s).items()
+            readings = [GpuReading(host=host, pid=pid, **held._asdict()) for pid, held in sample]
+            yield spec.start_us + round(now_s * 1e6), readings
+
+
+def _news(job: SimulatedJob, source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
+    """What the agents add to their watermarks, in order of time."""
+    until_s = job.stopped_s + _WATCHED_S
+    reports = ((each.asked_at_us, {"ras": each}) for each in _reports(job, source, until_s))
+    readings = ((at_us, {"gpus": each}) for at_us, each in _readings(job, until_s * source.has_nvml))
+    return heapq.merge(reports, readings, key=lambda each: each[0])
+
+
 def _results(job: SimulatedJob, logs: list[Frame], source: Source) -> Iterator[tuple[int, Rows]]:
     """The stages' rows, each with the time at which they came."""
     stages, name = Stages(StageOptions()), logs[0].header.chunks[0].job
-    reports = _reports(job, source, job.stopped_s + _WATCHED_S)
+    news = _news(job, source)
     if not source.has_records:
-        for report in reports:
-            watermark = Watermark(job=name, event_us=None, caught_up=True, ras=report)
-            yield report.asked_at_us, stages.feed([*logs, _frame(watermark)], report.asked_at_us // 1000)
+        for at_us, fields in news:
+            watermark = Watermark(job=name, event_us=None, caught_up=True, **fields)
+            yield at_us, stages.feed([*logs, _frame(watermark)], at_us // 1000)
             logs = []
         return
     stages.feed(logs, job.engine.spec.start_us // 1000)
-    waiting = next(reports, None)
+    waiting = next(news, None)
     for batch in batches(job.engine.spec, job=name, batch_s=2):
         [watermark], answered = batch.watermarks, []
         if watermark.event_us == END_US:
             return
-        while waiting and waiting.asked_at_us <= batch.clock_ms * 1000:
-            answered.append(watermark.model_copy(update={"ras": waiting}))
-            waiting = next(reports, None)
+        while waiting and waiting[0] <= batch.clock_ms * 1000:
+            answered.append(watermark.model_copy(update=waiting[1]))
+            waiting = next(news, None)
         yield batch.clock_ms * 1000, stages.feed_decoded(batch.rows, answered or [watermark], batch.clock_ms)
 
 
@@ -188,7 +219,7 @@ def trial(group: str, seed: int, sources: Sequence[Source]) -> list[Outcome]:
     logs, found = list(frames_of(b"".join(_openings(job)))), []
     for source in sources:
         outcome = _watch(job, logs, source)
-        if group == "stall" and outcome.suspects != outcome.culprits:
+        if group == "stall" and outcome.suspects != outcome.culprits and not source.has_nvml:
             outcome = outcome._replace(has_twin=job.has_twin(in_records=source.has_records))
         found.append(outcome)
     return found + ([_from_dumps(job, logs)] if group == "stall" else [])

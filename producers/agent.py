@@ -89,7 +89,8 @@ class Agent:
             log.info("following %s as %s", printable(listed(map(str, options.paths))), tailer.node)
         if self._health:
             self._health.start(self._stop)
-        ras = None if options.once else start_polling(options.ras, options, tailer, self._stop)
+        address = None if options.once else options.ras
+        ras = start_polling(address, options, tailer, self._stop, gpus=options.health)
         self._monitor.ready = True
         while not tailer.finished:
             # After SIGTERM, one more pass takes what was written since the last.

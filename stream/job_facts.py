@@ -48,6 +48,8 @@ class LivenessReport(msgspec.Struct, array_like=True):
     event_us: int
     alive: list[tuple[str, int]]
     exited: list[tuple[str, int]]
+    # All of `alive` are stopped.
+    suspended: bool = False
 
 
 class LogSummary(msgspec.Struct, array_like=True):
@@ -82,6 +84,8 @@ class JobFacts(msgspec.Struct, omit_defaults=True):
     hang_facts: list[Fact] = []
     # Each a laterank.model.ras_report.RasReport, as JSON.
     ras_reports: list[bytes] = []
+    # Each a laterank.model.gpu_reading.GpuReading, as JSON.
+    gpu_readings: list[bytes] = []
 
     def __bool__(self) -> bool:
         return any(msgspec.structs.astuple(self))

@@ -6,7 +6,7 @@ from bench.accuracy_jobs import Job, scenario
 from bench.hang_sources import SimulatedJob
 from bench.hangs import LIVE_SOURCES, MOST_DELAY_S, trial
 
-JSON, TEXT, _, WITH_RECORDS = LIVE_SOURCES
+JSON, TEXT, _, WITH_RECORDS, WITH_NVML, *_ = LIVE_SOURCES
 
 
 @pytest.mark.parametrize("seed", [1, 6, 24, 31, 32])
@@ -17,8 +17,9 @@ def test_a_simulated_hang_is_pinned_by_every_source(seed):
     assert all(each.paged_s <= (130 if each.culprits == {0} else MOST_DELAY_S) for each in outcomes)
 
 
-def test_a_hang_in_an_all_to_all_is_unknown_to_ras_and_pinned_by_records():
-    by_json, by_text, by_records, _ = trial("stall", 5, [JSON, TEXT, WITH_RECORDS])
+def test_a_hang_in_an_all_to_all_is_unknown_to_ras_and_pinned_by_records_or_nvml():
+    by_json, by_text, by_records, by_nvml, _ = trial("stall", 5, [JSON, TEXT, WITH_RECORDS, WITH_NVML])
+    assert (by_nvml.suspects, by_nvml.named_s <= MOST_DELAY_S) == ({3}, True)
     assert by_json.standing == by_text.standing == ("unknown", "insufficient_data")
     assert (by_json.has_twin, by_records.suspects) == (True, {3})
 
@@ -29,4 +30,4 @@ def test_a_hang_that_ras_can_pin_has_no_twin():
 
 @pytest.mark.parametrize("seed", [5, 6])
 def test_a_simulated_job_that_pauses_and_finishes_does_not_page(seed):
-    assert [each.named_s for each in trial("harmless", seed, [JSON, TEXT])] == [None, None]
+    assert [each.named_s for each in trial("harmless", seed, [JSON, TEXT, WITH_NVML])] == [None] * 3

@@ -1,7 +1,7 @@
 """Reads NVIDIA GPUs through NVML, where its library is present."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from laterank.model.frames import HealthSample
 
@@ -15,18 +15,47 @@ _THROTTLE_REASONS = {
     0x40: "hw_thermal",
     0x80: "hw_power_brake",
 }
+_Reading = TypeVar("_Reading")
+
+
+class Utilisation(NamedTuple):
+    """Of one GPU over NVML's last sample period, which is a second at most."""
+
+    pids: frozenset[int]
+    # The shares of that time in which any kernel ran, and in which the memory was read or written.
+    kernel_percent: int
+    memory_percent: int
 
 
 def read_gpus(nvml: Any) -> list[HealthSample]:
+    return _read(nvml, _readings)
+
+
+def read_utilisation(nvml: Any) -> list[Utilisation]:
+    return _read(nvml, _utilisation)
+
+
+def _read(nvml: Any, readings: Callable[[Any], Iterator[_Reading]]) -> list[_Reading]:
     """Holds NVML only while reading: an open client would keep the operator from resetting a GPU."""
     try:
         nvml.nvmlInit()
     except nvml.NVMLError:  # No driver, or not yet.
         return []
     try:
-        return list(_readings(nvml))
+        return list(readings(nvml))
     finally:
         _query(nvml, nvml.nvmlShutdown)
+
+
+def _utilisation(nvml: Any) -> Iterator[Utilisation]:
+    for index in range(_query(nvml, nvml.nvmlDeviceGetCount) or 0):
+        try:
+            gpu = nvml.nvmlDeviceGetHandleByIndex(index)
+            running = nvml.nvmlDeviceGetComputeRunningProcesses(gpu)
+            rates = nvml.nvmlDeviceGetUtilizationRates(gpu)
+        except nvml.NVMLError:  # It has fallen off the bus, or is split by MIG.
+            continue
+        yield Utilisation(frozenset(process.pid for process in running), rates.gpu, rates.memory)
 
 
 def _readings(nvml: Any) -> Iterator[HealthSample]:

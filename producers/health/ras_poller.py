@@ -1,6 +1,7 @@
-"""Asks RAS in a thread of its own, and turns the answers into frames."""
+"""Asks RAS, samples the job's GPUs, and turns the answers into frames."""
 
 import contextlib
+import importlib
 import logging
 import math
 import random
@@ -8,11 +9,15 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from laterank.formats.ras.reply_parser import BadReply
 from laterank.model.frames import END_US, Draft, FrameHeader, Watermark
+from laterank.model.gpu_reading import GpuReading
 from laterank.model.ras_report import RasReport
 from laterank.producers.health.first_rank import HEAD_BYTES, has_first_rank
+from laterank.producers.health.gpu_watch import SAMPLE_INTERVAL_S, GpuWatch, Held
+from laterank.producers.health.gpus import read_utilisation
 from laterank.producers.health.ras_client import RasClient, is_own_address
 from laterank.producers.health.ras_watch import INTERVAL_S, RasWatch
 from laterank.producers.identity.names import host_in_file_name, job_in_cgroup
@@ -30,6 +35,8 @@ _WATERMARK_INTERVAL_S = 2.0
 # While Kafka is away, only the latest reports wait.
 _MOST_WAITING = 4
 _SEEK_FIRST_RANK_S = 30.0
+# Where NVML is slow, samples become rarer, so that they take no more of a core than this.
+_MOST_SAMPLING_SHARE = 0.005
 
 
 class RasPoller:
@@ -38,6 +45,9 @@ class RasPoller:
         self._watch: RasWatch | None = None
         # From the asking thread: each report with the job's pids on this node, or None when the job is gone.
         self._waiting: deque[tuple[RasReport, set[int]] | None] = deque(maxlen=_MOST_WAITING)
+        self._gpu_watch = GpuWatch(tailer.known_files.processes.is_suspended)
+        # From the sampling thread: the latest sample, until it is sent.
+        self._sampled: deque[dict[int, Held]] = deque(maxlen=1)
         self._problem = ""
         self._job: str | None = None
         self._sent_s = self._sought_s = -math.inf
@@ -53,6 +63,21 @@ class RasPoller:
                 due_s += INTERVAL_S
 
         threading.Thread(target=run, name="ras", daemon=True).start()
+
+    def start_sampling(self, nvml: Any, stop: threading.Event) -> None:
+        """In another thread, because a faulty GPU can block NVML forever."""
+
+        def run() -> None:
+            cpu_s = 0.0
+            while not stop.wait(max(SAMPLE_INTERVAL_S, cpu_s / _MOST_SAMPLING_SHARE)):
+                began_s = time.thread_time()
+                self.sample(nvml, time.monotonic())
+                cpu_s = time.thread_time() - began_s
+
+        threading.Thread(target=run, name="gpus", daemon=True).start()
+
+    def sample(self, nvml: Any, now_s: float) -> None:
+        self._sampled.append(self._gpu_watch.take(read_utilisation(nvml) if self._watch else [], now_s))
 
     def tick(self, now_s: float, now_us: int, is_own: Callable[[str], bool] = is_own_address) -> None:
         """Call it every INTERVAL_S."""
@@ -87,6 +112,8 @@ class RasPoller:
                 report = answer[0].model_copy(update=place)
                 watermarks.append(Watermark(job=job, event_us=None, caught_up=True, ras=report))
         self._seek_first_rank(now_s)
+        if self._job and self._sampled and (gpus := self._readings(self._job, self._sampled.popleft())):
+            watermarks.append(Watermark(job=self._job, event_us=None, caught_up=True, gpus=gpus))
         if self._job and not watermarks and abs(now_s - self._sent_s) >= _WATERMARK_INTERVAL_S:
             watermarks.append(Watermark(job=self._job, event_us=None, caught_up=True))
         if not watermarks:
@@ -94,6 +121,17 @@ class RasPoller:
         self._sent_s = now_s
         agent = f"{self._tailer.agent}-ras"
         return [Draft(FrameHeader(agent=agent, read_at_us=round(now_s * 1e6), watermarks=watermarks), [])]
+
+    def _readings(self, job: str, sample: dict[int, Held]) -> list[GpuReading]:
+        """Of the job's own processes. The logs' names are better than RAS's, and hold in containers too."""
+        watch, files = self._watch, self._tailer.known_files.jobs.get(job)
+        own = {pid: (address, pid) for pid, address in (watch.own_pids if watch else {}).items()}
+        own |= files.writers.host_pids() if files else {}
+        return [
+            GpuReading(host=own[pid][0], pid=own[pid][1], **held._asdict())
+            for pid, held in sample.items()
+            if pid in own
+        ]
 
     def _seek_first_rank(self, now_s: float) -> None:
         watch, known_files = self._watch, self._tailer.known_files
@@ -136,10 +174,12 @@ class RasPoller:
 
 
 def start_polling(
-    address: str | None, options: SourceOptions, tailer: Tailer, stop: threading.Event
+    address: str | None, options: SourceOptions, tailer: Tailer, stop: threading.Event, *, gpus: bool = True
 ) -> RasPoller | None:
     if address is None:
         return None
     poller = RasPoller(RasClient(*split_address(address)), options, tailer)
     poller.start(stop)
+    if gpus:
+        poller.start_sampling(importlib.import_module("pynvml"), stop)
     return poller

@@ -26,8 +26,8 @@ class RasWatch:
     def __init__(self, is_own_address: Callable[[str], bool], rng: random.Random) -> None:
         self._is_own_address, self._rng = is_own_address, rng
         self._next_ask_s = -math.inf
-        # The job's pids on this node, as far as the replies show them.
-        self.own_pids: set[int] = set()
+        # The job's pids on this node with their addresses, as far as the replies show them.
+        self.own_pids: dict[int, str] = {}
         # Set from the debug logs, where the replies are text.
         self.has_first_rank = False
         self._last: JobStatus | None = None
@@ -85,6 +85,7 @@ class RasWatch:
     def _leads(self, status: JobStatus) -> bool:
         processes = status.processes
         own = set(filter(self._is_own_address, {process.address for process in processes}))
-        self.own_pids |= {process.pid for process in processes if process.address in own}
+        # A new dict, since another thread may be reading the old one.
+        self.own_pids = self.own_pids | {each.pid: each.address for each in processes if each.address in own}
         # An agent that finds none of the addresses on its node cannot count on any other to lead.
         return status.nodes <= 1 or (status.is_complete and (not own or processes[0].address in own))

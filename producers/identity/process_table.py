@@ -25,6 +25,8 @@ _HUNG_AFTER_S = 2.0
 _GPU_THREADS = ("cuda", "NCCL", "pt_nccl")
 # The kubelet's folder for a pod's logs. Jobs and JobSets add a random suffix to the host name of their pods.
 _POD_FOLDER = re.compile(r"[^_]+_(([^_]+?)(?:-[a-z0-9]{5})?)_([0-9a-f-]+)")
+# A line of /proc/PID/cgroup: version 1 names the controller, and version 2 names none.
+_FREEZER_GROUP = re.compile(r"^\d+:(freezer|):/+(.*)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,9 @@ class ProcessTable:
         proc: Path = Path("/proc"),
         hostname: str | None = None,
         pod_logs: Path = Path("/var/log/pods"),
+        cgroups: Path = Path("/sys/fs/cgroup"),
     ) -> None:
-        self._proc, self._pod_logs = proc, pod_logs
+        self._proc, self._pod_logs, self._cgroups = proc, pod_logs, cgroups
         self._guard = Disk([str(proc)], _HUNG_AFTER_S)
         self.hostname = short_host(hostname or socket.gethostname())
         self._local_hosts = {self.hostname, short_host(node or self.hostname)}
@@ -95,6 +98,17 @@ class ProcessTable:
     def is_alive(self, process: Process) -> bool:
         now = self._read(process.pid)
         return now is not None and now.start_ticks == process.start_ticks
+
+    def is_suspended(self, pid: int) -> bool:
+        """By a signal, or by its cgroup's freezer, which Slurm uses and the process's state does not show."""
+        if self._text(pid, "stat").rpartition(") ")[2].startswith("T"):
+            return True
+        for controller, group in _FREEZER_GROUP.findall(self._text(pid, "cgroup")):
+            path = self._cgroups / controller / group / ("freezer.state" if controller else "cgroup.events")
+            with suppress(OSError):
+                if {"FROZEN", "frozen 1"}.intersection(path.read_text().splitlines()):
+                    return True
+        return False
 
     def is_surely_gone(self, writer: Writer, wrote_at_s: float, now_s: float) -> bool:
         """For a writer that was never found: it was this machine's, and nothing can be hiding it."""

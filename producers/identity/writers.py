@@ -71,6 +71,15 @@ class Writers:
     def having(self, liveness: Liveness) -> list[Writer]:
         return sorted(writer for writer, state in self.states.items() if state.liveness == liveness)
 
+    def host_pids(self) -> dict[int, Writer]:
+        """The live writers, by the pids that they have outside their containers."""
+        alive = ((writer, state) for writer, state in self.states.items() if state.liveness == "alive")
+        return {state.process.pid: writer for writer, state in alive if state.process}
+
+    def are_suspended(self) -> bool:
+        """One stopped process among others that run is no suspension: it makes them hang."""
+        return bool(pids := self.host_pids()) and all(map(self._table.is_suspended, pids))
+
     def any_alive(self) -> bool:
         return any(state.liveness == "alive" for state in self.states.values())
 

@@ -108,6 +108,7 @@ class Job:
         if self.retired or abs(now_s - self._reported_s) >= _REPORT_WRITERS_S:
             self._reported_s = now_s
             watermark.alive, watermark.exited = self.writers.having("alive"), self.writers.having("exited")
+            watermark.suspended = self.writers.are_suspended()
             if not watermark.exited or len(watermark.exited) < len(self.writers.states):
                 self._exit_reported_s = None
             elif self._exit_reported_s is None:

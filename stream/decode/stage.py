@@ -138,9 +138,13 @@ class DecodeStage(StageWithState[_State]):
             self._add_watermark(header, watermark, appended_ms)
             if watermark.ras:
                 job_facts[watermark.job].ras_reports.append(watermark.ras.model_dump_json().encode())
+            for reading in watermark.gpus:
+                job_facts[watermark.job].gpu_readings.append(reading.model_dump_json().encode())
             if watermark.alive or watermark.exited:
                 job_facts[watermark.job].liveness_reports.append(
-                    LivenessReport(watermark.event_us or 0, watermark.alive, watermark.exited)
+                    LivenessReport(
+                        watermark.event_us or 0, watermark.alive, watermark.exited, watermark.suspended
+                    )
                 )
 
     def _shifted(self, watermark: Watermark, agent: str) -> Watermark:

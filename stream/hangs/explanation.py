@@ -33,6 +33,8 @@ class Explanation:
     size_is_known: bool = False
     # So far it looks just like the first rank saving a checkpoint or evaluating alone.
     may_be_pause: bool = False
+    # Only the GPUs' states show that the job has stopped.
+    by_gpus: bool = False
     standings: list[RankGroup] = field(default_factory=list)
 
     @property

@@ -11,29 +11,38 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from laterank.model.hang_causes import CAUSES
-from laterank.model.hang_facts import DEFAULT_GROUP, Fact, Fault, Gap, Group, Lag, Standing, When
+from laterank.model.hang_facts import DEFAULT_GROUP, Fact, Fault, Gap, GpuUse, Group, Lag, Standing, When
 from laterank.model.incidents import RankGroup
 from laterank.model.wording import counted, duration
 from laterank.stream.hangs.chronology import earlier, latest_run
 from laterank.stream.hangs.directory import Directory, Rank
 from laterank.stream.hangs.explanation import Explanation
 from laterank.stream.hangs.first_fault import Faults
+from laterank.stream.hangs.idle_gpus import with_idle_gpus
 from laterank.stream.hangs.rank_names import names, sentence
 from laterank.stream.hangs.standings import rank_groups
 from laterank.stream.hangs.waiting import Waiting
 
 _Kind = TypeVar("_Kind")
 _MAY_BE_PAUSE = "The first rank often saves checkpoints alone, so this pages only after --stall-after-s."
+_BRIEF_BY_GPUS = "RAS's counts are equal, as in a pause, so this pages only after --stall-after-s."
+_FIRST_BY_GPUS = "RAS's counts are equal, and the first rank often works alone, so this does not page."
 
 
 def explain(
-    facts: Sequence[Fact], *, stalled: bool = False, ended: bool = False, brief: bool = False
+    facts: Sequence[Fact],
+    *,
+    stalled: bool = False,
+    ended: bool = False,
+    brief: bool = False,
+    by_gpus: bool = False,
 ) -> Explanation | None:
     """None if the facts show neither a hang nor a failure.
 
     `stalled`: the caller has seen the collectives stop. Counts of calls alone prove nothing, because they
     differ in any running job. `ended`: the input is complete, and nothing shows that the job went on, so an
     error that a process printed was not caught. `brief`: the stop is so far no longer than a checkpoint.
+    `by_gpus`: only the GPUs' states show it.
     """
     facts, earlier_runs = latest_run(_with_global_ranks(facts))
     directory = Directory(facts)
@@ -48,9 +57,10 @@ def explain(
         found = hang.explain()
         if found.cause in ("unknown", "inside"):
             found = faults.lost_port(hang.waiting_since()) or found
-        if brief and found.cause == "absent" and not hang.is_reported():
-            found.may_be_pause = any(map(directory.is_first, found.culprits))
-            found.details += [_MAY_BE_PAUSE] * found.may_be_pause
+        found.by_gpus = by_gpus and not hang.is_reported()
+        if not hang.is_reported() and (excuse := _why_no_page(found, directory, brief)):
+            found.may_be_pause = True
+            found.details.append(excuse)
         # An error that names no process is still the likeliest reason for a rank to be missing.
         if printed := faults.own_fault(trust_printed=True):
             found.details.append(f"The output also has an error that may have been caught. {printed.summary}")
@@ -70,6 +80,16 @@ def explain(
         found.waited_ms = max((each.waited_ms for each in hang.timeouts if each.waited_ms), default=None)
         found.standings = hang.rank_groups(found, facts)
     return found
+
+
+def _why_no_page(found: Explanation, directory: Directory, brief: bool) -> str | None:
+    if not found.by_gpus:
+        is_first = found.cause == "absent" and any(map(directory.is_first, found.culprits))
+        return _MAY_BE_PAUSE if brief and is_first else None
+    # Without debug logs or records, any process may be the first.
+    if not directory.comms or any(map(directory.is_first, found.culprits)):
+        return _FIRST_BY_GPUS
+    return _BRIEF_BY_GPUS if brief else None
 
 
 def _neighbours(culprits: list[Rank], directory: Directory) -> list[str]:
@@ -110,6 +130,7 @@ class _Hang:
     def __init__(self, facts: Sequence[Fact], directory: Directory, faults: Faults) -> None:
         self._directory, self._faults = directory, faults
         self._standings, self._lags, self._gaps = _only(Standing, facts), _only(Lag, facts), _only(Gap, facts)
+        self._uses = _only(GpuUse, facts)
         self.timeouts = [each for each in self._standings if each.timed_out]
         # PyTorch's watchdog and its dumps count alike. RAS and the call logs each count in their own way.
         self._torch = Waiting(
@@ -142,6 +163,10 @@ class _Hang:
                     other.details = found.details or other.details
                     found = other
                     break
+        # After a timeout kernels are aborted, and an idle GPU no longer means anything.
+        by_ras = self._uses or any(each.source == "ras" for each in self._standings)
+        if by_ras and not self.is_reported():
+            found = with_idle_gpus(found, self._uses, self._directory)
         found.summary = " ".join(filter(None, [found.summary or self._nobody(), self._timeouts_in_words()]))
         found.missing += self._missing(found)
         reports = [each.when for each in self.timeouts or self._standings if each.source != "calls"]

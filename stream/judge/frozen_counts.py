@@ -1,4 +1,4 @@
-"""Decides from RAS's reports whether a job hangs, and gives the reasoning their counts as facts."""
+"""Decides from RAS's counts and the GPUs' states whether a job hangs, and gives them to the reasoning."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,9 +6,12 @@ from functools import cached_property
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
-from laterank.model.hang_facts import Address, Fact, Fault, Member, Position, Standing, When, Who
+from laterank.model.gpu_reading import GpuReading
+from laterank.model.hang_facts import Address, Fact, Fault, GpuUse, Member, Position, Standing, When, Who
 from laterank.model.ras_report import RasComm, RasProcess, RasReport
+from laterank.stream.hangs.idle_gpus import why_undecided
 from laterank.stream.judge.pauses import Pause, Pauses
 from laterank.stream.stage_options import StageOptions
 
@@ -16,6 +19,8 @@ from laterank.stream.stage_options import StageOptions
 _UNNAMED = Who(host="the majority")
 # still: the counts are equal and have long not moved, which may be a hang, a pause or uncounted work.
 RasView = Literal["nothing", "still", "brief hang", "hang"]
+# An agent samples its GPUs three times in this time.
+_FRESH_US = 30_000_000
 
 
 class FrozenCounts(msgspec.Struct, dict=True):
@@ -29,10 +34,18 @@ class FrozenCounts(msgspec.Struct, dict=True):
     # The first and the latest answer since then.
     still_since_us: int = 0
     answered_us: int = 0
+    # The latest report that shows no frozen difference, as JSON.
+    even_document: bytes | None = None
+    # By process.
+    gpus: dict[tuple[str, int], GpuUse] = {}
 
     @cached_property
     def report(self) -> RasReport | None:
         return RasReport.model_validate_json(self.document) if self.document else None
+
+    @cached_property
+    def even_report(self) -> RasReport | None:
+        return RasReport.model_validate_json(self.even_document) if self.even_document else None
 
     @property
     def onset_us(self) -> int:
@@ -49,7 +62,9 @@ class FrozenCounts(msgspec.Struct, dict=True):
         # An agent that takes rare turns sees movement that may be from before the counts stopped.
         since_us = self.onset_us if held else self.still_since_us
         moved = new.moved_after_us is not None and new.moved_after_us >= since_us
-        self.answered_us = max(self.answered_us, new.asked_at_us)
+        last_us, self.answered_us = self.answered_us, max(self.answered_us, new.asked_at_us)
+        if not new.frozen_us and new.asked_at_us >= last_us:
+            self.even_document = document
         if moved or (held and new.is_clean and new.asked_at_us > held.asked_at_us):
             self.still_since_us = self.answered_us
             if held and not held.starting:
@@ -61,22 +76,57 @@ class FrozenCounts(msgspec.Struct, dict=True):
         self.__dict__.clear()
         return self.answered_us > self.still_since_us or before != (self.document, bool(self.moved_us), False)
 
+    def add_gpu(self, document: bytes, clock_ms: int) -> None:
+        new = GpuReading.model_validate_json(document)
+        who, when = Who(None, new.host, new.pid), When(clock_ms * 1000)
+        self.gpus[new.host, new.pid] = GpuUse(who, when, new.state, new.held_us, new.has_worked)
+        # Where the job's work is all uncounted, only this shows that it goes on.
+        self.was_stall &= new.state != "working" or self.report is not None
+
+    def drop_stale_gpus(self, clock_ms: int) -> None:
+        """Those of a hang stay, because an agent that falls silent has not ended it."""
+        if not self.was_stall:
+            oldest_us = clock_ms * 1000 - _FRESH_US
+            self.gpus = {key: use for key, use in self.gpus.items() if use.when.read_at_us >= oldest_us}
+
     def shows_hang(self, options: StageOptions, step_us: float = 0) -> bool:
+        report, patience_us = self.report, self._patience_us(options, step_us)
+        return bool(report and not report.starting and report.frozen_us >= patience_us)
+
+    def gpu_hang(self, options: StageOptions, step_us: float = 0) -> RasReport | None:
+        """If only the GPUs show a hang: the latest report of equal counts, with the hang's length."""
+        still_us, patience_us = self.answered_us - self.still_since_us, self._patience_us(options, step_us)
+        if still_us < patience_us or self.report or not self.even_report or self.gpus_undecided:
+            return None
+        # While a pipeline's stages compile one after the other, the later ones spin and have yet to work.
+        if self.even_report.starting and not all(use.has_worked for use in self.gpus.values()):
+            return None
+        held_us = min(still_us, *(use.held_us for use in self.gpus.values()))
+        return self.even_report.model_copy(update={"frozen_us": held_us}) if held_us >= patience_us else None
+
+    @property
+    def gpus_undecided(self) -> str | None:
+        return why_undecided(list(self.gpus.values()), self.even_report.gpus if self.even_report else 0)
+
+    def _patience_us(self, options: StageOptions, step_us: float) -> int:
         """A CPU launches a step's collectives early, so healthy counts can stand still for a step."""
         least_us = max(min(options.frozen_after_s, options.stall_after_s) * 1e6, 1.5 * step_us)
-        report = self.report
-        return bool(report and not report.starting and report.frozen_us >= self.pauses.patience_us(least_us))
+        return self.pauses.patience_us(least_us)
+
+    def hang(self, options: StageOptions) -> RasReport | None:
+        return self.report if self.shows_hang(options) else self.gpu_hang(options)
 
     def view(self, options: StageOptions) -> RasView:
         long_us = options.stall_after_s * 1e6
-        if self.report and self.shows_hang(options):
-            return "hang" if self.report.frozen_us >= long_us else "brief hang"
+        if hang := self.hang(options):
+            return "hang" if hang.frozen_us >= long_us and not hang.starting else "brief hang"
         is_still = not self.report and self.answered_us - self.still_since_us >= long_us
         return "still" if is_still else "nothing"
 
     def facts(self, known: Sequence[Fact]) -> list[Fact]:
         """`known` are the other facts on the attempt, which turn RAS's addresses into hosts and GPUs."""
-        if not (report := self.report):
+        is_still = self.answered_us > self.still_since_us
+        if not (report := self.report or (self.even_report if is_still and self.gpus else None)):
             return []
         when, names = When(report.asked_at_us, report.asked_at_us), _Names(report, known)
         members: list[Member] = []
@@ -91,7 +141,9 @@ class FrozenCounts(msgspec.Struct, dict=True):
             if len(names.members[comm.id] | listed) < comm.size:
                 positions[_UNNAMED] += _unnamed_ahead(comm)
         # The communicators whose counts differ may all be smaller than the job.
-        facts: list[Fact] = [*members, *(Member(at.who, when, None, None, report.gpus) for at in members[:1])]
+        uses = [replace(use, who=names.of_gpu(use.who)) for use in self.gpus.values()]
+        seen: list[Member | GpuUse] = [*members, *uses]
+        facts: list[Fact] = [*seen, *(Member(at.who, when, None, None, report.gpus) for at in seen[:1])]
         silent = [names.of(process, None) for process in report.unresponsive]
         gone = {(who.host, who.pid) for who in silent}
         facts += [
@@ -131,6 +183,10 @@ class _Names:
                 self._devices[at.process].add(at.device)
                 if (who := self.members[comm.id].get(at.rank)) and who.pid == at.process.pid:
                     self._known[at.process, at.device], self._hosts[at.process.address] = who, who.host
+
+    def of_gpu(self, who: Who) -> Who:
+        """Its host may be an address."""
+        return replace(who, host=self._hosts.get(who.host or "") or who.host)
 
     def of(self, process: RasProcess, device: int | None) -> Who:
         """Without a bus id, NVML's index tells apart the GPUs of one process."""

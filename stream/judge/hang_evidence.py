@@ -68,7 +68,9 @@ def members_of(layout: Layout, last_us: int) -> list[Fact]:
 def finding_of(found: Explanation, places: Sequence[Place], onset_us: int, now_us: int) -> Finding:
     silent_s = (now_us - onset_us) / 1e6
     summary, kind = found.summary, "watchdog" if found.timed_out else None
-    if found.verdict == "stalled" and found.when is None:
+    if found.by_gpus:
+        summary, kind = f"No GPU has worked for {silent_s:.0f} s. {summary}", "ras"
+    elif found.verdict == "stalled" and found.when is None:
         summary = f"The processes are alive, but no collective has finished for {silent_s:.0f} s. {summary}"
         kind = "silence"
     elif found.verdict == "stalled" and found.when and found.when.file is None and not found.timed_out:

@@ -86,7 +86,10 @@ class Job(msgspec.Struct):
             if any(isinstance(fact, Standing | Fault) for fact in facts):
                 self.reported_ms = clock_ms
             self.late_records += job_facts.late_records
+            for document in job_facts.gpu_readings:
+                self.frozen.add_gpu(document, clock_ms)
             for document in job_facts.ras_reports:
+                self.frozen.drop_stale_gpus(clock_ms)
                 if self.frozen.add(document) and not self.attempts.running:
                     self.logs_changed_ms = 0
             for summary in job_facts.log_summaries:
@@ -159,9 +162,9 @@ class Job(msgspec.Struct):
             if has_reports(reports.get(attempt.id, [])):
                 attempt.review(TroubleReported(self._facts_on(attempt)), options)
         frozen = None if running else self.frozen
-        view = frozen.view(options) if frozen else "nothing"
-        self.frozen.was_stall |= view in ("brief hang", "hang")
-        news = News(reports, self.dossier.addresses(), frozen, view, ending)
+        view, hang = (frozen.view(options), frozen.hang(options)) if frozen else ("nothing", None)
+        self.frozen.was_stall |= hang is not None
+        news = News(reports, self.dossier.addresses(), frozen, view, hang, ending)
         ended = self.log_attempts.write(self.logs, running, news, clock_ms * 1000, results)
         self.aftermath, self.logs_changed_ms = ended or self.aftermath, None
         self._drop_outlived_reports()

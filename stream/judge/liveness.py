@@ -17,6 +17,9 @@ class Liveness(msgspec.Struct):
     last_exit_us: int = 0
     # By series: the times of its first and its latest record.
     series: Columns = {}
+    # The GPUs whose processes are suspended, and the latest time at which all were.
+    suspended: set[int] = set()
+    suspended_us: int = 0
 
     def observe(self, layout: Layout, rows: Columns) -> None:
         if len(self.gpus.get("exited", ())) < len(layout.gpus):
@@ -33,6 +36,19 @@ class Liveness(msgspec.Struct):
             self.gpus["exited"][gpus] = exited
             if not exited:
                 self.gpus["alive_us"][gpus] = report.event_us
+            if report.suspended and not exited:
+                self.suspended.update(gpus)
+            else:
+                self.suspended.difference_update(gpus)
+        if self.is_suspended:
+            self.suspended_us = max(self.suspended_us, report.event_us)
+
+    @property
+    def is_suspended(self) -> bool:
+        """Whether all that agents see alive are. If only one node's are, the others hang."""
+        if not self.suspended:
+            return False
+        return self.suspended.issuperset(np.flatnonzero((self.gpus["alive_us"] > 0) & ~self.gpus["exited"]))
 
     def recorded_us(self, layout: Layout) -> Array:
         """By GPU, the time of its latest record."""

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from laterank.model.hang_facts import Fact
+from laterank.model.ras_report import RasReport
 from laterank.stream.hangs.dossier import Dossier, has_reports
 from laterank.stream.judge import hang_evidence, logged
 from laterank.stream.judge.aftermath import Aftermath
@@ -29,6 +30,7 @@ class News:
     # None where RAS answers for an attempt that has records.
     frozen: FrozenCounts | None
     ras_view: RasView
+    ras_hang: RasReport | None
     ending: Signal | None
 
 
@@ -83,10 +85,10 @@ class LogAttempts(msgspec.Struct):
         latest = None
         for name, processes in groups.items():
             frozen = news.frozen if name == answering else None
-            view = news.ras_view if frozen else "nothing"
+            view, hang = (news.ras_view, news.ras_hang) if frozen else ("nothing", None)
             own_logs = {process: logs[process] for process in processes}
             reports = news.reports.get(name) or news.addresses
-            known = Known(self.job, name, own_logs, reports, frozen, view, news.ending, now_us)
+            known = Known(self.job, name, own_logs, reports, frozen, view, hang, news.ending, now_us)
             attempt = self.written.setdefault(name, LoggedAttempt(processes[0] if processes else None))
             aftermath = attempt.update(known)
             attempt.row["version"] = version = known.calls + len(processes) + self.writes

@@ -46,12 +46,9 @@ class Known:
     # RAS's counts, if it answers for this attempt, and what they show.
     frozen: FrozenCounts | None
     ras_view: RasView
+    ras_hang: RasReport | None
     ending: Signal | None
     now_us: int
-
-    @property
-    def ras_hang(self) -> RasReport | None:
-        return self.frozen.report if self.frozen and self.ras_view in ("brief hang", "hang") else None
 
     @property
     def members(self) -> list[Logged]:
@@ -64,7 +61,11 @@ class Known:
             return [each.place for each in self.members]
         labels = json.dumps(ras.labels, sort_keys=True)
         processes = {*ras.unresponsive, *(at.process for comm in ras.comms for at in comm.ranks)}
-        return [Place(each.address, each.pid, each.address, ras.cluster, labels) for each in processes]
+        named = {
+            *((each.address, each.pid) for each in processes),
+            *(self.frozen.gpus if self.frozen else ()),
+        }
+        return [Place(host, pid, host, ras.cluster, labels) for host, pid in named]
 
     @property
     def calls(self) -> int:
@@ -94,7 +95,7 @@ class LoggedAttempt(msgspec.Struct):
         gpus = max(sum(each.gpus() for each in known.members), ras.gpus if ras else self.row.get("gpus", 0))
         moment = Moment(known.job, known.name, known.last_call_us or 0, gpus, None, cluster, labels)
         if self.life.is_stopped and self._goes_on(known):
-            moved_us = known.frozen.moved_us if known.frozen else 0
+            moved_us = known.frozen.answered_us if known.frozen else 0
             self.life.take("progress", self.incidents, replace(moment, now_us=max(moment.now_us, moved_us)))
         elif found := _explain(known):
             moment = replace(moment, gpus=gpus or _believed_size(found.world_size, known.reports))
@@ -121,10 +122,10 @@ class LoggedAttempt(msgspec.Struct):
 
     def _goes_on(self, known: Known) -> bool:
         added = 0 if self.calls is None else known.calls - self.calls
-        moves = bool(known.frozen and known.frozen.moved_us and not known.frozen.report)
+        is_even = bool(known.frozen and not known.frozen.report and not known.ras_hang)
         if self.life.is_stopped:
-            return (self.is_frozen and moves) or added > _CALLS_OF_PROGRESS * len(known.logs)
-        return moves or added > 0
+            return (self.is_frozen and is_even) or added > _CALLS_OF_PROGRESS * len(known.logs)
+        return bool(is_even and known.frozen and known.frozen.moved_us) or added > 0
 
     def _report(self, found: Explanation, known: Known, moment: Moment) -> None:
         if ras := known.ras_hang:
@@ -142,7 +143,9 @@ class LoggedAttempt(msgspec.Struct):
         verdict = "insufficient_data" if self.life.state == "running" else self.incidents.gravest
         updated_us = known.last_call_us or known.now_us
         nodes = known.ras_hang.nodes if known.ras_hang else self.row.get("nodes", 0)
-        missing = _STILL if self._is_still(known) else _MISSING
+        missing = _MISSING
+        if known.frozen and self._is_still(known):
+            missing = f"{_STILL} {known.frozen.gpus_undecided or ''}".rstrip()
         self.row = {
             "job": known.job,
             "attempt": known.name,
@@ -176,4 +179,6 @@ def _explain(known: Known) -> Explanation | None:
         facts += known.frozen.facts(facts)
     # Calls may have gone on after an error that the program printed.
     ended = bool(known.ending) and not known.calls
-    return explain(facts, stalled=bool(known.ras_hang), ended=ended, brief=known.ras_view == "brief hang")
+    stalled, brief = bool(known.ras_hang), known.ras_view == "brief hang"
+    by_gpus = bool(stalled and known.frozen and not known.frozen.report)
+    return explain(facts, stalled=stalled, ended=ended, brief=brief, by_gpus=by_gpus)

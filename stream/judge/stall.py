@@ -46,6 +46,8 @@ class Stall(Detector):
     resumed_us: int | None = None
     # The open incident has yet to page.
     may_be_pause: bool = False
+    # And only the GPUs' states have shown it, so it may yet count as one of the job's usual pauses.
+    by_gpus: bool = False
 
     def review(self, attempt: AttemptState, event: Event, options: StageOptions) -> None:
         match event:
@@ -59,9 +61,11 @@ class Stall(Detector):
                 self._take_reports(attempt, event.facts)
 
     def _note_pause(self, attempt: AttemptState, first_us: int, options: StageOptions) -> None:
-        if (length_us := first_us - attempt.last_us) > options.window_us:
+        length_us = first_us - attempt.last_us
+        if length_us > options.window_us and attempt.liveness.suspended_us <= attempt.last_us:
             # Nobody watched a long pause in a finished file, but it would have been a stall.
-            was_stall = attempt.life.is_stopped or length_us >= self._patience_us(attempt, options)
+            was_stall = length_us >= self._patience_us(attempt, options)
+            was_stall |= attempt.life.is_stopped and not self.by_gpus
             self.pauses.add(Pause(attempt.last_us, first_us, was_stall))
         if attempt.life.is_stopped and self.resumed_us is None and first_us > self.stopped_us:
             self.resumed_us = first_us
@@ -90,7 +94,12 @@ class Stall(Detector):
         silent_us, frozen = event.watermark_us - attempt.last_us, event.frozen
         if silent_us < min(_LEAST_SILENCE_US, options.stall_after_s * 1e6):
             return
-        due_us = attempt.last_us + self._patience_us(attempt, options)
+        if attempt.liveness.is_suspended and not attempt.life.is_stopped:
+            if silent_us >= options.stall_after_s * 1e6:
+                attempt.missing = "The job's processes are suspended."
+                attempt.signal("lost", event.watermark_us)
+            return
+        due_us = max(attempt.last_us, attempt.liveness.suspended_us) + self._patience_us(attempt, options)
         # Only processes that live answer RAS.
         answers = frozen is not None and frozen.answered_us >= due_us
         is_due = event.watermark_us >= due_us and (
@@ -106,6 +115,11 @@ class Stall(Detector):
             self._declare_hang(attempt, event.facts(), event.watermark_us, brief=is_brief)
         elif is_due:
             self._declare_hang(attempt, event.facts(), due_us)
+        elif attempt.life.state == "hung" and self.by_gpus:
+            self._charge(attempt, event)
+        elif frozen and frozen.gpu_hang(options, attempt.scorer.step_us):
+            # The page is left to the records' silence, which knows the job's usual pauses.
+            self._declare_hang(attempt, event.facts(), event.watermark_us, brief=True, by_gpus=True)
         elif event.watermark_us >= due_us + options.source_timeout_s * 1e6:
             attempt.missing = "The records have stopped, and no agent sees the job hang or end."
             attempt.signal("lost", due_us)
@@ -122,13 +136,19 @@ class Stall(Detector):
             incidents.refresh(CAUSE, None, attempt.moment(alive_us))
 
     def _declare_hang(
-        self, attempt: AttemptState, facts: list[Fact], now_us: int, brief: bool = False
+        self,
+        attempt: AttemptState,
+        facts: list[Fact],
+        now_us: int,
+        brief: bool = False,
+        by_gpus: bool = False,
     ) -> None:
-        if found := _explain(attempt, facts, stalled=True, brief=brief):
+        if found := _explain(attempt, facts, stalled=True, brief=brief, by_gpus=by_gpus):
             # A death that leaves the others waiting has not ended the job, and somebody must.
             found.verdict = "stalled"
             _report(attempt, found, attempt.last_us, now_us)
             self.stopped_us, self.resumed_us, self.may_be_pause = attempt.last_us, None, found.may_be_pause
+            self.by_gpus = found.by_gpus
 
     def _take_reports(self, attempt: AttemptState, facts: list[Fact]) -> None:
         if not (found := _explain(attempt, facts, stalled=False)):
@@ -144,15 +164,15 @@ class Stall(Detector):
         is_near = 0 < reported_us - attempt.last_us < _LONGEST_TIMEOUT_US
         now_us = reported_us if is_near else attempt.last_us
         _report(attempt, found, attempt.last_us, now_us)
-        self.stopped_us, self.resumed_us = now_us + _AFTERMATH_US, None
+        self.stopped_us, self.resumed_us, self.by_gpus = now_us + _AFTERMATH_US, None, False
 
 
 def _explain(
-    attempt: AttemptState, facts: list[Fact], *, stalled: bool, brief: bool = False
+    attempt: AttemptState, facts: list[Fact], *, stalled: bool, brief: bool = False, by_gpus: bool = False
 ) -> Explanation | None:
     stale = set(outlived(facts, attempt.last_us))
     facts = [fact for fact in facts if fact not in stale]
-    return explain(facts + _from_records(attempt, stalled), stalled=stalled, brief=brief)
+    return explain(facts + _from_records(attempt, stalled), stalled=stalled, brief=brief, by_gpus=by_gpus)
 
 
 def _report(attempt: AttemptState, found: Explanation, onset_us: int, now_us: int) -> None:

@@ -9,6 +9,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from laterank.model.gpu_reading import GpuReading
 from laterank.model.ras_report import RasReport
 
 # A watermark beyond every timestamp: the tailer has nothing more for the job.
@@ -67,8 +68,12 @@ class Watermark(BaseModel):
     # Writers as (host, pid), sent every few seconds. One that cannot be found in /proc is in neither list.
     alive: list[tuple[str, _Long]] = Field(default_factory=list)
     exited: list[tuple[str, _Long]] = Field(default_factory=list)
+    # All of `alive` are stopped, as by Slurm's suspend or SIGSTOP.
+    suspended: bool = False
     # What NCCL's RAS has just answered.
     ras: RasReport | None = None
+    # What NVML has just shown of the job's GPUs on this node.
+    gpus: list[GpuReading] = Field(default_factory=list)
 
 
 class Heartbeat(BaseModel):

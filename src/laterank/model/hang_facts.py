@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 
+from laterank.model.gpu_reading import GpuState
 from laterank.model.hang_causes import FaultCause
 
 # PyTorch's name for the group of all ranks. Its groups are "pg:NAME", and NCCL's have their `comm` id.
@@ -155,4 +156,14 @@ class Gap(_Frozen, frozen=True, tag="gap"):
     lines: int
 
 
-Fact = Member | Address | Group | Standing | Fault | Lag | Gap
+class GpuUse(_Frozen, frozen=True, tag="gpu_use"):
+    """What NVML shows of a rank's GPU. The fields are those of a GpuReading."""
+
+    who: Who
+    when: When
+    state: GpuState
+    held_us: int
+    has_worked: bool
+
+
+Fact = Member | Address | Group | Standing | Fault | Lag | Gap | GpuUse

@@ -12,6 +12,7 @@ from laterank.formats.ras.reply_parser import parse_reply
 from laterank.local.pipeline import Stages
 from laterank.producers.health import ras_client
 from laterank.producers.health.first_rank import has_first_rank
+from laterank.producers.health.gpu_watch import SAMPLE_INTERVAL_S
 from laterank.producers.health.ras_client import RasClient, is_own_address
 from laterank.producers.health.ras_poller import RasPoller
 from laterank.producers.health.ras_watch import INTERVAL_S, RasWatch
@@ -20,6 +21,7 @@ from laterank.producers.tail.tailer import Tailer
 from laterank.stream.stage_options import StageOptions
 from laterank.transport.frame_codec import decode_frame, encode_draft
 from tests.support.hangs import host_of, init
+from tests.support.nvml import IDLE, SPINNING, UNSUPPORTED, WORKING, Nvml
 from tests.support.ras import as_json, as_text, data_parallel, serving
 from tests.support.stages import Views
 from tests.support.waiting import wait_until
@@ -38,9 +40,12 @@ class Watched:
         self.poller = RasPoller(RasClient(*server.server_address), options, self.tailer)
         self._stages = Stages(StageOptions(), following=True)
 
-    def wait(self, seconds, counts=None, moving=False):
+    def wait(self, seconds, counts=None, moving=False, gpus=None):
         for second in range(0, seconds, 2):
             self.now_s += 2
+            if gpus and self.now_s % SAMPLE_INTERVAL_S < 2:
+                nvml = Nvml([([100 + rank], *rates) for rank, rates in enumerate(gpus)])
+                self.poller.sample(nvml, self.now_s - self.now_s % SAMPLE_INTERVAL_S)
             if second % INTERVAL_S == 0:
                 if counts:
                     now = [count + moving * second for count in counts]
@@ -142,6 +147,96 @@ def test_rank_0_alone_is_named_at_once_and_pages_only_after_two_minutes(watched,
     assert [(each["pid"], each["pages"]) for each in watched.views["incidents"]] == [(100, False)]
     watched.wait(20)
     assert [(each["pid"], each["pages"]) for each in watched.views["incidents"]] == [(100, True)]
+
+
+def gpus_with(odd, others=SPINNING):
+    return [odd.get(rank, others) for rank in range(8)]
+
+
+@pytest.fixture
+def logged(tmp_path, watched, monkeypatch):
+    """The job has debug logs, and has been running."""
+    write_logs(tmp_path)
+    # The writers are invented, and must not count as gone.
+    monkeypatch.setattr(watched.tailer.known_files.processes, "is_surely_gone", lambda *_: False)
+    watched.wait(30, [800] * 8, moving=True, gpus=[WORKING] * 8)
+    return watched
+
+
+def named(watched):
+    return [
+        (json.loads(each["evidence"])["suspect_ranks"], each["pages"]) for each in watched.views["incidents"]
+    ]
+
+
+TIED = [900] * 5 + [899] * 2 + [900]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "suspects", "missing"),
+    [
+        (gpus_with({6: IDLE}), [6], None),
+        (gpus_with({6: IDLE, 2: IDLE}), [6], None),
+        (None, [5, 6], "reported on 0 of 8"),
+        (gpus_with({6: IDLE, 2: UNSUPPORTED}), [5, 6], "reported on 7 of 8"),
+        (gpus_with({}), [5, 6], "a kernel on every GPU"),
+        (gpus_with({5: SPINNING}, IDLE), [5, 6], "most GPUs are idle"),
+        (gpus_with({5: WORKING, 6: IDLE}), [5, 6], "some GPUs are working"),
+    ],
+    ids=["idle", "one waits on the CPU", "stale", "MIG", "stuck kernel", "gloo barrier", "evaluation"],
+)
+def test_the_gpus_break_a_tie_or_the_finding_says_why_not(logged, gpus, suspects, missing):
+    logged.wait(50, TIED, gpus=gpus)
+    assert named(logged) == [(suspects, True)]
+    said = json.loads(logged.views["incidents"][0]["evidence"]).get("missing", [])
+    assert [missing in each for each in said] == [True] * bool(missing)
+
+
+def test_a_rank_that_is_behind_and_spins_is_named_only_beside_the_idle_one(logged):
+    logged.wait(50, HUNG, gpus=gpus_with({2: IDLE}))
+    assert named(logged) == [([2, 5], True)]
+
+
+def test_with_equal_counts_an_idle_gpu_is_named_within_a_minute_and_pages_after_two(logged):
+    logged.wait(60, [900] * 8, gpus=gpus_with({3: IDLE}))
+    assert named(logged) == [([3], False)]
+    logged.wait(80, gpus=gpus_with({3: IDLE}))
+    assert named(logged) == [([3], True)]
+    logged.wait(60)
+    assert [job["state"] for job in logged.views["jobs"]] == ["hung"]
+    logged.wait(20, gpus=[WORKING] * 8)
+    assert [each["resolution"] for each in logged.views["incidents"]] == ["recovered"]
+
+
+def test_with_equal_counts_rank_0_never_pages(logged):
+    logged.wait(300, [900] * 8, gpus=gpus_with({0: IDLE}))
+    assert named(logged) == [([0], False)]
+
+
+def test_with_equal_counts_and_no_logs_any_process_may_be_rank_0(watched):
+    watched.wait(200, [900] * 8, gpus=gpus_with({3: IDLE}))
+    assert [(each["pid"], each["pages"]) for each in watched.views["incidents"]] == [(103, False)]
+
+
+@pytest.mark.parametrize(
+    "gpus",
+    [[IDLE] * 8, gpus_with({0: WORKING}, IDLE), gpus_with({3: IDLE}, WORKING), gpus_with({3: WORKING})],
+    ids=["checkpoint", "rank 0 evaluates", "uncounted work", "a stage works for long"],
+)
+def test_equal_counts_open_no_incident_unless_the_gpus_wait(logged, gpus):
+    logged.wait(150, [900] * 8, gpus=gpus)
+    assert not logged.views["incidents"]
+    assert "NVML shows" in logged.views["jobs"][0]["missing"]
+
+
+def test_an_idle_gpu_is_no_hang_while_the_counts_move(logged):
+    logged.wait(100, [900] * 8, moving=True, gpus=gpus_with({3: IDLE}))
+    assert not logged.views["incidents"]
+
+
+def test_a_stage_that_compiles_before_the_first_step_is_no_hang(watched):
+    watched.wait(200, [3] * 8, gpus=gpus_with({3: IDLE}))
+    assert not watched.views["incidents"]
 
 
 @pytest.mark.parametrize(("ranks", "questions"), [(range(4), 10), (range(4, 8), 1)])

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import signal
+import subprocess
 
 import pytest
 
@@ -16,7 +18,7 @@ class Proc:
         self.root = root
         (root / "uptime").write_text(f"{UPTIME_S} 1\n")
         self.add(1)
-        self.table = ProcessTable(None, root, "gpu-a01.example.net", root / "pods")
+        self.table = ProcessTable(None, root, "gpu-a01.example.net", root / "pods", root / "cgroups")
 
     def add(
         self, pid, *, started_s=0, inner=None, state="S", flags=0, thread="cuda0001", group=None, **files
@@ -55,6 +57,37 @@ def test_a_writer_that_was_seen_has_exited_when_its_pid_names_no_longer_that_pro
     proc.add(50, **change)
     proc.writers.check(NOW_S + 1)
     assert proc.writers.having("exited") == [("gpu-a01", 50)]
+
+
+def test_a_real_process_is_suspended_from_sigstop_to_sigcont():
+    table = ProcessTable(None)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        child.send_signal(signal.SIGSTOP)
+        os.waitpid(child.pid, os.WUNTRACED)
+        was_suspended = table.is_suspended(child.pid)
+        child.send_signal(signal.SIGCONT)
+        os.waitpid(child.pid, os.WCONTINUED)
+        assert (was_suspended, table.is_suspended(child.pid)) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "file", "thawed", "frozen"),
+    [
+        ("0::/job_7\n", "job_7/cgroup.events", "populated 1\nfrozen 0\n", "populated 1\nfrozen 1\n"),
+        ("5:cpu:/\n4:freezer:/job_7\n", "freezer/job_7/freezer.state", "THAWED\n", "FROZEN\n"),
+    ],
+    ids=["v2", "v1"],
+)
+def test_writers_are_suspended_when_all_are_stopped_or_frozen(proc, cgroup, file, thawed, frozen):
+    proc.add(50, state="T")
+    proc.add(51, cgroup=cgroup)
+    proc.liveness(("gpu-a01", 50))
+    proc.writers.saw(("gpu-a01", 51), NOW_S - 100, NOW_S, Source())
+    (path := proc.root / "cgroups" / file).parent.mkdir(parents=True)
+    path.write_text(thawed)
+    assert not proc.writers.are_suspended()
+    path.write_text(frozen)
+    assert proc.writers.are_suspended()
 
 
 def test_a_missing_writer_has_exited_only_if_every_process_is_in_sight(proc):

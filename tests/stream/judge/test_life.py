@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from laterank.formats.ras.reply_parser import parse_reply
+from laterank.model.gpu_reading import GpuReading
 from laterank.model.ras_report import RasReport
 from laterank.producers.health.ras_watch import RasWatch
 from tests.support.hangs import init
@@ -35,9 +36,9 @@ def second_of_work(at_s, ranks=4, comm="0xc0", writers=None):
 class LiveJob:
     """One agent follows four ranks, a second at a time. The stages are restarted now and then."""
 
-    def __init__(self):
-        self._fleet, self.now_s = Partitioned(1, restart_share=0.05, stall_after_s=20, source_timeout_s=5), 0
-        self.views = self._fleet.views
+    def __init__(self, stall_after_s=20):
+        self._fleet = Partitioned(1, restart_share=0.05, stall_after_s=stall_after_s, source_timeout_s=5)
+        self.views, self.now_s = self._fleet.views, 0
 
     def work(self, seconds, seen=None, **work):
         for _ in range(seconds):
@@ -123,6 +124,40 @@ def test_a_finished_log_shows_that_a_job_went_on_after_its_timeout():
     [page] = views.pages()
     assert (page["resolution"], page["resolved_at"].timestamp() - START_US / 1e6) == ("recovered", 45)
     assert [(row["state"], row["verdict"]) for row in views["jobs"]] == [("finished", "stalled")]
+
+
+def test_a_suspended_job_does_not_page_and_its_silence_counts_from_its_return(job):
+    for _ in range(2):
+        job.idle(100, alive=PROCESSES, suspended=True)
+        assert job.standing == ("unknown", "healthy")
+        job.idle(10)
+        job.work(10)
+        assert (job.standing[0], job.views["incidents"]) == ("running", [])
+    job.idle(25)
+    assert job.waits_s() == [20]
+
+
+def test_a_job_hangs_if_only_one_of_its_nodes_is_suspended(job):
+    for _ in range(13):
+        job.idle(1, alive=PROCESSES[:3])
+        job.idle(1, alive=PROCESSES[3:], suspended=True)
+    assert job.standing == ("hung", "stalled")
+
+
+def test_a_pause_that_only_the_gpus_took_for_a_hang_still_counts_as_usual():
+    job, watch = LiveJob(stall_after_s=60), RasWatch(lambda _: True, random.Random(0))
+    for pause_s in (50, 70):
+        job.work(30)
+        status = parse_reply(as_json(data_parallel([job.now_s] * 4)))
+        for held_s in range(0, pause_s, 10):
+            gpus = [
+                GpuReading(host=host, pid=pid, state=state, held_us=held_s * 10**6, has_worked=True)
+                for (host, pid), state in zip(PROCESSES, ["spinning"] * 3 + ["idle"], strict=True)
+            ]
+            report = watch.take(status, job.now_s, START_US + job.now_s * 10**6)
+            job.idle(1, alive=PROCESSES, ras=report, gpus=gpus)
+            job.idle(9)
+    assert [(each["pid"], each["pages"]) for each in job.views["incidents"]] == [(103, False)] * 2
 
 
 def test_one_long_stall_does_not_delay_the_next(job):

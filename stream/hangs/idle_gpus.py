@@ -1,0 +1,55 @@
+"""Tells by their GPUs which ranks wait in NCCL, and which have stopped launching.
+
+RAS counts no Send or Recv, so a transfer that never happens looks alike from both ends. But the end that
+waits has a kernel spinning on its GPU, and the end that never came has none.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from laterank.model.hang_facts import GpuUse
+from laterank.model.wording import counted
+from laterank.stream.hangs.directory import Directory
+from laterank.stream.hangs.explanation import Explanation
+from laterank.stream.hangs.rank_names import names, sentence
+
+
+def why_undecided(uses: Sequence[GpuUse], gpus: int) -> str | None:
+    """None if a few GPUs idle, and all the others spin."""
+    if not uses or len(uses) != gpus:
+        return (
+            f"NVML would show which GPUs wait, but it has reported on {len(uses)} of {counted(gpus, 'GPU')}. "
+            "That takes an agent with --ras on every node, and a whole GPU for each process."
+        )
+    states = Counter(use.state for use in uses)
+    # One sample can fall between two kernels.
+    if states["working"] or not all(use.held_us for use in uses):
+        return "NVML shows that some GPUs are working, or just were."
+    if not states["idle"]:
+        return "NVML shows a kernel on every GPU, and not which of them only wait."
+    if states["idle"] > states["spinning"]:
+        return "NVML shows that most GPUs are idle, as they are in a pause, or when ranks wait on the CPU."
+    return None
+
+
+def with_idle_gpus(found: Explanation, uses: Sequence[GpuUse], directory: Directory) -> Explanation:
+    """`found` is what the counters say. It stands unless the GPUs decide."""
+    if reason := why_undecided(uses, directory.size):
+        found.missing += [reason] * (len(found.culprits) != 1)
+        return found
+    idle = [rank for use in uses if use.state == "idle" and (rank := directory.find(use.who))]
+    spinning = counted(len(uses) - len(idle), "GPU")
+    evidence = f"NVML shows no kernel for {names(idle, brief=True)}, and one spinning on {spinning}."
+    details = [evidence, *found.details]
+    # A rank that waits on the CPU is idle too, so the counters still choose among the idle ones.
+    culprits = [rank for rank in found.culprits if rank in idle]
+    if found.culprits and len(culprits) == len(found.culprits):
+        found.details = details
+        return found
+    summary = sentence(f"{names(culprits or idle)} stopped launching kernels while the other GPUs wait")
+    if culprits or not found.culprits:
+        return Explanation("stalled", "absent", summary, culprits or idle, details)
+    # A rank that is stuck in a kernel of its own spins too, so those that the counters name stay suspects.
+    behind = names(found.culprits, brief=True)
+    summary += f" The counters point to {behind} instead, which may only wait in a Send or Recv."
+    return Explanation("stalled", "absent", summary, idle + found.culprits, details)
