@@ -6,6 +6,7 @@ from collections import OrderedDict
 import pytest
 
 from laterank.formats.flight_recorder.dump_format import FlightRecorder
+from tests.support.formats import read
 from tests.support.hangs import dump, entry, reduced
 
 FRAMES = [{"name": "secret", "filename": "/home/secret/" + "a" * 300, "line": 1}]
@@ -99,6 +100,22 @@ def test_damage_is_named():
     assert "cut short" in reason(whole[:-20]) and "cut short" in reason(json.dumps(DUMP).encode()[:-20])
     assert "not of the type" in reason(DUMP | {"entries": [entry(1) | {"collective_seq_id": 2**64}]})
     assert "not a Flight Recorder dump" in reason([entry(1)])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"```json\n{json.dumps(DUMP, indent=2)}\n```",
+        f"rank 3: {json.dumps(DUMP)}",
+        repr(DUMP),
+        json.dumps(json.dumps(DUMP)),
+    ],
+    ids=["in a fence", "after a title", "as Python prints it", "quoted"],
+)
+def test_a_dump_among_other_text_is_refused_once(text):
+    rejects = read(*(line + b"\n" for line in text.encode().splitlines()))["rejects"]
+    assert ["nothing around it" in each["reason"] for each in rejects] == [True]
+    assert not read(b'checking for pg_config: yes\nconfig = dump["pg_config"]\n')["rejects"]
 
 
 def test_other_json_and_pickles_are_not_taken_for_dumps():
