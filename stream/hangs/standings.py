@@ -7,6 +7,7 @@ from typing import NamedTuple
 from laterank.model.hang_causes import CAUSES, Cause
 from laterank.model.hang_facts import Fact, Fault, Operation, Standing, When
 from laterank.model.incidents import RankGroup
+from laterank.model.wording import counted
 from laterank.stream.hangs.chronology import time_near
 from laterank.stream.hangs.directory import Directory, Rank
 from laterank.stream.hangs.explanation import Explanation
@@ -44,7 +45,8 @@ def rank_groups(
         return []
     suspects = set(found.culprits)
     members: dict[tuple[bool, str, bool], list[Rank]] = defaultdict(list)
-    for rank in dict.fromkeys([*found.culprits, *_all_ranks(directory), *endings]):
+    every, unlisted = _all_ranks(directory)
+    for rank in dict.fromkeys([*found.culprits, *every, *endings]):
         parts = [positions.get(rank), endings[rank].text if rank in endings else None]
         text = ", and ".join(filter(None, parts)) or _NO_REPORT
         members[rank in suspects, text, rank.is_process].append(rank)
@@ -58,15 +60,20 @@ def rank_groups(
     for is_suspect in (True, False):
         if ranks := [rank for key in rest if key[0] == is_suspect for rank in members[key]]:
             kept.append(_group(is_suspect, "stood elsewhere", ranks, {}))
+    if unlisted:
+        who = counted(unlisted, "other rank")
+        kept.append(RankGroup(who=who, stood=_NO_REPORT, ranks=unlisted, hosts=[], host_count=0))
     return sorted(kept, key=lambda group: not group.is_suspect)
 
 
-def _all_ranks(directory: Directory) -> list[Rank]:
-    """A process whose global rank is unknown may be any of the ranks that no line names."""
+def _all_ranks(directory: Directory) -> tuple[list[Rank], int]:
+    """The ranks, and how many more there are where too few are named to list them all."""
     known = directory.processes
+    # A process whose global rank is unknown may be any of the ranks that no line names.
     if directory.size > _MOST_RANKS or any(rank.rank is None for rank in known):
-        return known
-    return [directory.numbered(number) for number in range(directory.size)]
+        return known, 0
+    every, is_whole = directory.members([range(directory.size)])
+    return (list(every.values()), 0) if is_whole else (known, max(directory.size - len(known), 0))
 
 
 def _positions(waiting: Waiting) -> dict[Rank, str]:

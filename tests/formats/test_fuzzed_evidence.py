@@ -9,7 +9,7 @@ from bench.fuzz_hangs import TARGETS
 from laterank.formats.job_output.report_finder import find_reports
 from laterank.formats.job_output.warning_meanings import read_warning
 from laterank.formats.ras.reply_parser import BadReply, parse_reply
-from tests.support.ras import as_text, data_parallel
+from tests.support.ras import as_json, as_text, data_parallel
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -29,3 +29,10 @@ def test_a_devices_name_is_bounded():
 def test_a_reply_that_claims_too_many_gpus_is_refused():
     with pytest.raises(BadReply, match="more than"):
         parse_reply(as_text(data_parallel([1] * 8)).replace(b" 8\n\nComm", b" 2097152\n\nComm"))
+
+
+def test_a_reply_cannot_make_a_small_job_huge():
+    job = data_parallel([1] * 8)
+    assert parse_reply(as_json(job).replace(b'"size": 8', b'"size": 1048576')).gpus == 8
+    with pytest.raises(BadReply, match="its 2 nodes cannot have"):
+        parse_reply(as_text(job).replace(b" 8\n\nComm", b" 1048576\n\nComm"))

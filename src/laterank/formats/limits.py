@@ -3,6 +3,8 @@
 import re
 
 MAX_RANKS = 2**20
+# Several times as many as any node holds.
+MAX_GPUS_PER_NODE = 256
 MAX_PID = 2**31 - 1
 # The length of the name of a job or a node, or of a label.
 MAX_NAME_CHARS = 256

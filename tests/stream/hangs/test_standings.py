@@ -44,3 +44,9 @@ def test_many_places_make_few_groups_that_still_count_every_rank():
     assert len(found.standings) == 13
     assert sum(group.ranks for group in found.standings) == 64
     assert [group.who for group in found.standings if group.stood.startswith("no report")] == ["rank 0"]
+
+
+def test_the_silent_ranks_of_a_huge_job_are_counted_and_not_listed():
+    found = explained(dumps={0: dump([entry(1, state="scheduled")], {"0": range(100_000)})})
+    assert sum(group.ranks for group in found.standings) == 100_000
+    assert found.standings[-1].who.endswith("other ranks")

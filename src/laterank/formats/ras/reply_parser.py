@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 from pydantic import BaseModel, ValidationError
 
-from laterank.formats.limits import MAX_RANKS
+from laterank.formats.limits import MAX_GPUS_PER_NODE, MAX_RANKS
 from laterank.formats.ras.job_status import JobStatus
 from laterank.model.ras_report import Count, Name, Number, RasComm, RasProcess, RasRank
 
@@ -98,7 +98,8 @@ def _from_json(reply: _Reply) -> JobStatus:
                 unresponsive[process] = None
         comms.append(RasComm(id=ids.of(comm.hash), size=comm.size, ranks=ranks))
     gpus = len({(at.process, at.device) for comm in comms for at in comm.ranks})
-    gpus = max([gpus, *(comm.size for comm in comms)])
+    # A size is only a claim, and a hang is charged to every GPU. RAS lists even the ranks that it has lost.
+    gpus = max([gpus, *(len(comm.ranks) + len(comm.missing_ranks) for comm in reply.communicators)])
     return JobStatus(gpus, len({host for host, _ in processes}), comms, list(unresponsive), is_complete=True)
 
 
@@ -109,6 +110,8 @@ def _from_text(text: str) -> JobStatus:
         raise BadReply("the reply is not a whole status report of NCCL 2.24 or later")
     if max(int(totals[1]), int(totals[2])) > MAX_RANKS:
         raise BadReply(f"the reply claims more than {MAX_RANKS} nodes or GPUs")
+    if not int(totals[1]) <= int(totals[2]) <= int(totals[1]) * MAX_GPUS_PER_NODE:
+        raise BadReply(f"the reply claims {totals[2]} GPUs, which its {totals[1]} nodes cannot have")
     reader = _TextReader()
     for line in text.splitlines():
         reader.take(line)
