@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from bench.accuracy_jobs import FIRST_HELD_OUT_SEED, Job, as_flags, scenario
+from bench.accuracy_jobs import Job, as_flags, scenario
 from bench.hang_sources import SimulatedJob
 from laterank.formats.ras.job_status import JobStatus
 from laterank.formats.ras.reply_parser import parse_reply
@@ -55,6 +55,8 @@ LIVE_SOURCES = (
     Source("NVML, Inspector", as_json, has_records=True, has_nvml=True),
 )
 DUMPS = "Flight Recorder"
+# Seeds below this are for tuning.
+FIRST_HELD_OUT_SEED = 5_000_000
 LEAST_EXACT, MOST_DELAY_S = 0.95, 60
 # How long a hung job is watched, and a finished one before its port closes.
 _WATCHED_S = 170
@@ -74,7 +76,8 @@ class Outcome(NamedTuple):
     paged_s: float | None
     # The state and verdict that it was left with.
     standing: tuple[str | None, str | None]
-    has_twin: bool = False
+    # Sought only for the misses without NVML.
+    has_twin: bool | None = None
 
 
 def _frame(watermark: Watermark) -> Frame:
@@ -261,8 +264,8 @@ def _print_hangs(source: str, own: list[Outcome]) -> bool:
             print(
                 f"  {what} after {statistics.median(known):.0f} s at the median, {max(known):.0f} s at most"
             )
-    if missed := [each for each in own if each.suspects != each.culprits]:
-        twins = sum(each.has_twin for each in missed)
+    if missed := [each for each in own if each.has_twin is not None]:
+        twins = sum(bool(each.has_twin) for each in missed)
         print(f"  in {twins} of the {len(missed)} misses, another rank's stop leaves the very same evidence")
     if unpaged := Counter(each.standing for each in own if each.paged_s is None):
         print(f"  the state and verdict of those that did not page: {dict(unpaged)}")
