@@ -34,7 +34,8 @@ class GpuWatch:
                 continue
             state, before = _state(gpu), last.get(pid)
             held_us = before.held_us + passed_us if before and before.state == state else 0
-            self._last[pid] = Held(state, held_us, state == "working" or bool(before and before.has_worked))
+            has_worked = gpu.memory_percent > _MOST_IDLE_PERCENT or bool(before and before.has_worked)
+            self._last[pid] = Held(state, held_us, has_worked)
         return self._last
 
 

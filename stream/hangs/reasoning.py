@@ -26,7 +26,7 @@ from laterank.stream.hangs.waiting import Waiting
 _Kind = TypeVar("_Kind")
 _MAY_BE_PAUSE = "The first rank often saves checkpoints alone, so this pages only after --stall-after-s."
 _BRIEF_BY_GPUS = "RAS's counts are equal, as in a pause, so this pages only after --stall-after-s."
-_FIRST_BY_GPUS = "RAS's counts are equal, and the first rank often works alone, so this does not page."
+_FIRST_BY_GPUS = "This does not page: RAS's counts are equal, and it may be the first rank working alone."
 
 
 def explain(

@@ -27,7 +27,7 @@ class FrozenCounts(msgspec.Struct, dict=True):
     # While the counts differ and do not change: the report that has seen that for longest, as JSON.
     document: bytes | None = None
     pauses: Pauses = msgspec.field(default_factory=Pauses)
-    # An incident was opened on this report's word.
+    # An incident was opened on this report's word or the GPUs', and the job has not moved since.
     was_stall: bool = False
     # When the counts were last seen to move, and so the job to run.
     moved_us: int = 0
@@ -80,8 +80,9 @@ class FrozenCounts(msgspec.Struct, dict=True):
         new = GpuReading.model_validate_json(document)
         who, when = Who(None, new.host, new.pid), When(clock_ms * 1000)
         self.gpus[new.host, new.pid] = GpuUse(who, when, new.state, new.held_us, new.has_worked)
-        # Where the job's work is all uncounted, only this shows that it goes on.
-        self.was_stall &= new.state != "working" or self.report is not None
+        # Where all work is uncounted, only this shows that the job goes on. One such sample may be an abort.
+        if new.state == "working" and new.held_us and not self.report:
+            self.was_stall = False
 
     def drop_stale_gpus(self, clock_ms: int) -> None:
         """Those of a hang stay, because an agent that falls silent has not ended it."""
@@ -120,7 +121,7 @@ class FrozenCounts(msgspec.Struct, dict=True):
         long_us = options.stall_after_s * 1e6
         if hang := self.hang(options):
             return "hang" if hang.frozen_us >= long_us and not hang.starting else "brief hang"
-        is_still = not self.report and self.answered_us - self.still_since_us >= long_us
+        is_still = not self.report and (self.was_stall or self.answered_us - self.still_since_us >= long_us)
         return "still" if is_still else "nothing"
 
     def facts(self, known: Sequence[Fact]) -> list[Fact]:

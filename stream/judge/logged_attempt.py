@@ -122,7 +122,7 @@ class LoggedAttempt(msgspec.Struct):
 
     def _goes_on(self, known: Known) -> bool:
         added = 0 if self.calls is None else known.calls - self.calls
-        is_even = bool(known.frozen and not known.frozen.report and not known.ras_hang)
+        is_even = bool(known.frozen and not known.frozen.report and not known.frozen.was_stall)
         if self.life.is_stopped:
             return (self.is_frozen and is_even) or added > _CALLS_OF_PROGRESS * len(known.logs)
         return bool(is_even and known.frozen and known.frozen.moved_us) or added > 0

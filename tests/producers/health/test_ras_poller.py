@@ -208,6 +208,14 @@ def test_with_equal_counts_an_idle_gpu_is_named_within_a_minute_and_pages_after_
     assert [each["resolution"] for each in logged.views["incidents"]] == ["recovered"]
 
 
+def test_kernels_that_are_aborted_do_not_end_a_hang(logged):
+    logged.wait(60, [900] * 8, gpus=gpus_with({3: IDLE}))
+    logged.wait(8, gpus=gpus_with({3: IDLE}, (50, 0)))
+    logged.wait(30, gpus=[IDLE] * 8)
+    assert [job["state"] for job in logged.views["jobs"]] == ["hung"]
+    assert [each["resolution"] for each in logged.views["incidents"]] == [None]
+
+
 def test_with_equal_counts_rank_0_never_pages(logged):
     logged.wait(300, [900] * 8, gpus=gpus_with({0: IDLE}))
     assert named(logged) == [([0], False)]
