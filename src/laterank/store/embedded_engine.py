@@ -77,13 +77,15 @@ class Engine:
                 self._busy -= 1
                 self._changed.notify_all()
 
+    def _connect(self, settings: dict[str, str]) -> Any:
+        """Not clickhouse-connect, which collects a result whole and takes longer to start than a query."""
+        return chdb.connect(f"file:{self._path}?{urlencode(settings | {'database': DATABASE})}")
+
     def run(self, query: Query) -> Generator[bytes, None, None]:
-        # Settings stick to a connection, so each query has its own. It is chDB's, because
-        # clickhouse-connect collects a result whole, and takes longer to start than most queries do.
+        # Settings stick to a connection, so each query has its own.
         settings = query.settings if query.write else query.settings | {"readonly": "2"}
-        address = f"file:{self._path}?{urlencode(settings | {'database': DATABASE})}"
         output_format = query.format or "TSV"
-        with self._in_use(), chdb.connect(address) as connection:
+        with self._in_use(), self._connect(settings) as connection:
             if not query.streaming:
                 yield connection.query(query.sql, output_format, params=query.parameters).bytes()
             elif output_format.lower() in _BLOCKWISE and is_select(query.sql):
@@ -108,28 +110,19 @@ class Engine:
                 yield chunk
 
     def insert(self, table: str, rows: pa.Table) -> None:
-        import clickhouse_connect
-        from clickhouse_connect.driver.exceptions import ClickHouseError
-
         with self._in_use(internal=True):
             with self._changed:
-                # The client's own insert goes through a named temporary file, which a kill would leave
-                # behind. Ours is reused, since allocating new pages costs more than copying the rows.
+                # A named temporary file would be left behind by a kill. Ours is reused, since allocating
+                # new pages costs more than copying the rows.
                 writer, file = self._idle_writers.pop() if self._idle_writers else (None, _memory_file())
             try:
                 file.seek(0)
                 write_stream(rows, file)
                 file.truncate()
                 file.seek(0)
-                writer = writer or clickhouse_connect.get_client(
-                    interface="chdb", path=f"file:{self._path}", database=DATABASE, settings=INSERT_SETTINGS
-                )
+                writer = writer or self._connect(INSERT_SETTINGS)
                 target = f"{table} ({', '.join(rows.schema.names)})"
-                writer.raw_query(
-                    f"INSERT INTO {target} FROM INFILE '/dev/fd/{file.fileno()}' FORMAT ArrowStream"
-                )
-            except ClickHouseError as error:
-                raise explain(str(error), self.name, internal=True) from None
+                writer.query(f"INSERT INTO {target} FROM INFILE '/dev/fd/{file.fileno()}' FORMAT ArrowStream")
             finally:
                 self._idle_writers.append((writer, file))
 
