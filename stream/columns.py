@@ -1,6 +1,7 @@
 """Columnar building blocks for the stages: tables as dicts of numpy arrays, sorting and grouping."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -9,6 +10,9 @@ import xxhash
 
 Array = np.ndarray
 Columns = dict[str, Array]
+
+# Up to this many rows, the plain way is done before the faster one has been set up.
+_FEW_ROWS = 128
 
 
 def key_of(*parts: object) -> int:
@@ -26,9 +30,9 @@ def length(columns: Columns) -> int:
 
 def take(columns: Columns, rows: Array | slice) -> Columns:
     if isinstance(rows, np.ndarray) and rows.dtype == bool:
-        if rows.all():
+        if np.count_nonzero(rows) == len(rows):
             return dict(columns)
-        rows = np.flatnonzero(rows)
+        rows = rows.nonzero()[0]
     return {name: column[rows] for name, column in columns.items()}
 
 
@@ -46,8 +50,25 @@ def from_arrow(table: pa.Table) -> Columns:
     return {name: column.to_numpy() for name, column in zip(table.column_names, table.columns, strict=True)}
 
 
+def values_of(column: pa.ChunkedArray) -> list[Any]:
+    if not pa.types.is_dictionary(column.type):
+        return list(column.to_pylist())
+    # Many times quicker than `to_pylist`. Equal strings share one object, which matters with many series.
+    encoded = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    names = encoded.dictionary.to_pylist()
+    return [None if code is None else names[code] for code in encoded.indices.to_pylist()]
+
+
 def distinct(keys: Array) -> tuple[Array, Array]:
     """The distinct keys in order of appearance, and each row's place among them."""
+    if len(keys) <= _FEW_ROWS:
+        places: dict[int, int] = {}
+        codes = [places.setdefault(key, len(places)) for key in keys.tolist()]
+        return np.array(list(places), keys.dtype), np.array(codes, np.int64)
+    if np.count_nonzero(first := changes(keys)) < len(keys) // 4:
+        runs = Runs(first)
+        found, places_of_runs = distinct(keys[runs.starts])
+        return found, runs.spread(places_of_runs)
     encoded = pa.array(keys).dictionary_encode()
     return encoded.dictionary.to_numpy(), encoded.indices.to_numpy().astype(np.int64)
 
@@ -55,8 +76,8 @@ def distinct(keys: Array) -> tuple[Array, Array]:
 def order_by(*keys: Array) -> Array:
     """The stable order of rows by integer keys, the first key being the most significant."""
     count = len(keys[0])
-    if count == 0:
-        return no_ints()
+    if count <= _FEW_ROWS:
+        return np.lexsort(keys[::-1])
     lows = [int(key.min()) for key in keys]
     widths = [(int(key.max()) - low).bit_length() for key, low in zip(keys, lows, strict=True)]
     if sum(widths) > 63:
@@ -80,10 +101,11 @@ def order_by(*keys: Array) -> Array:
 
 def changes(*keys: Array) -> Array:
     """True for each row that starts a run of equal keys."""
-    first = np.zeros(len(keys[0]), bool)
+    first = np.empty(len(keys[0]), bool)
     first[:1] = True
-    for key in keys:
-        first[1:] |= key[1:] != key[:-1]
+    later = np.not_equal(keys[0][1:], keys[0][:-1], out=first[1:])
+    for key in keys[1:]:
+        later |= key[1:] != key[:-1]
     return first
 
 
@@ -91,13 +113,14 @@ class Runs:
     """Runs of neighbouring rows, given the row that starts each."""
 
     def __init__(self, first: Array) -> None:
-        self.starts = np.flatnonzero(first)
-        self.lasts = np.append(self.starts[1:], len(first))[: len(self.starts)] - 1
-        self.sizes = self.lasts - self.starts + 1
+        self.starts = first.nonzero()[0]
+        ends = np.empty_like(self.starts)
+        ends[:-1], ends[-1:] = self.starts[1:], len(first)
+        self.lasts, self.sizes = ends - 1, ends - self.starts
 
     def spread(self, values: Array) -> Array:
         """Gives each row its run's value."""
-        return np.repeat(values, self.sizes)
+        return values.repeat(self.sizes)
 
     def numbers(self) -> Array:
         return self.spread(np.arange(len(self.starts)))
@@ -147,8 +170,9 @@ class Index(msgspec.Struct):
 def extend(columns: Columns, count: int, fills: dict[str, float]) -> None:
     """Lengthens per-item state to `count` items, each new one starting at its column's fill value."""
     for name, fill in fills.items():
-        old = columns.get(name, np.full(0, fill))
-        columns[name] = np.concatenate([old, np.full(count - len(old), fill)])
+        old = columns.get(name)
+        added = np.array(fill).repeat(count if old is None else count - len(old))
+        columns[name] = added if old is None else np.concatenate([old, added])
 
 
 class _Part(msgspec.Struct):
@@ -188,11 +212,11 @@ class Backlog(msgspec.Struct):
         parts, self.parts, popped = self.parts, [], []
         for part in parts:
             mask = chosen(part)
-            if not np.any(mask):
+            if mask is False or not (mask is True or mask.any()):
                 self.parts.append(part)
-            elif np.all(mask):
+            elif mask is True or mask.all():
                 popped.append(part.rows)
             else:
-                popped.append(take(part.rows, np.asarray(mask)))
-                self.add(take(part.rows, ~np.asarray(mask)))
+                popped.append(take(part.rows, mask))
+                self.add(take(part.rows, ~mask))
         return concat(popped)

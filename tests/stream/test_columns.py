@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from laterank.model.errors import BadInput, NewerFormat
 from laterank.stream import snapshots
-from laterank.stream.columns import Backlog, Index, order_by
+from laterank.stream.columns import Backlog, Index, distinct, order_by
 from laterank.stream.judge.constants import TYPICAL
 from laterank.stream.judge.quantiles import typical_peer
 
@@ -13,10 +13,18 @@ from laterank.stream.judge.quantiles import typical_peer
 numbers = st.integers(-3, 3) | st.integers(0, 2**29) | st.integers(-(2**63), 2**63 - 1)
 
 
-@given(st.lists(st.tuples(numbers, numbers), min_size=1))
-def test_order_is_that_of_a_stable_sort(rows):
+@given(st.lists(st.tuples(numbers, numbers), min_size=1), st.sampled_from([1, 130]))
+def test_order_is_that_of_a_stable_sort(rows, copies):
+    rows = rows * copies
     keys = np.array(rows, np.int64).T
     assert order_by(*keys).tolist() == sorted(range(len(rows)), key=rows.__getitem__)
+
+
+@given(st.lists(numbers), st.sampled_from([1, 9]), st.sampled_from([1, 130]))
+def test_distinct_keys_come_in_order_of_appearance(keys, run, copies):
+    column = np.array(keys * copies, np.int64).repeat(run)
+    found, places = distinct(column)
+    assert (found.tolist(), found[places].tolist()) == (list(dict.fromkeys(keys)), column.tolist())
 
 
 @given(st.lists(numbers, unique=True), st.lists(numbers))
