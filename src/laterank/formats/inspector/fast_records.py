@@ -143,15 +143,24 @@ class ShapeReader:
 
     def _take_timestamps(self, text: Array, shape: Array, starts: Array, ends: Array, good: Array) -> Array:
         """Reads the dump times, and blanks them in the text."""
-        place_of, keys = buffers.distinct(shape, starts, ends)
-        found = self._ts_places.look_up(keys, lambda i: _ts_end(keys[i]))
-        ts_ends = np.array([end or 0 for end in found])[place_of]
-        good &= ts_ends > 0
-        ts_ends += starts
+        ts_ends = self._ts_ends(shape, starts, ends)
+        good &= ts_ends > starts
         ts = buffers.decimals(text, ts_ends, np.array([_TS_DIGITS])).view(np.int64)
         good &= (ts >= limits.FIRST_TS_US) & (ts < limits.END_TS_US)
         buffers.windows(text, f"S{_TS_DIGITS}")[ts_ends[good] - _TS_DIGITS] = _BLANK_TS
         return ts
+
+    def _ts_ends(self, shape: Array, starts: Array, ends: Array) -> Array:
+        """Where each line's dump time ends, or else where its metadata starts."""
+        first = shape[starts[0] : ends[0]].tobytes()
+        # Mostly all lines are alike up to there.
+        if (end := _ts_end(first)) and (ends - starts).min() > end:
+            leads = buffers.windows(shape, f"V{end + 1}")[starts]
+            if leads.tobytes() == first[: end + 1] * len(starts):
+                return starts + end
+        place_of, keys = buffers.distinct(shape, starts, ends)
+        found = self._ts_places.look_up(keys, lambda i: _ts_end(keys[i]))
+        return np.asarray(starts + np.array([end or 0 for end in found])[place_of])
 
 
 def _ts_end(metadata: bytes) -> int | None:
@@ -168,7 +177,8 @@ def _parse_strictly(line: bytes) -> Record | None:
 
 
 def _validate_head(head: bytes) -> Member | None:
-    record = _parse_strictly(head + _ANY_BODY) if _HEAD.fullmatch(head) else None
+    is_regular = head.count(_TS_KEY) == 1 and _HEAD.fullmatch(head)
+    record = _parse_strictly(head + _ANY_BODY) if is_regular else None
     return Member.of(record) if record else None
 
 
