@@ -2,10 +2,13 @@
 second for each GPU.
 """
 
+import heapq
 import json
 import shutil
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +32,8 @@ KINDS: dict[str, dict[str, Any]] = {
     "verbose": {"verbose": True},
     "debug": {"inspector": False, "debug_log": "timed_calls"},
 }
+# Among a wrapped log's lines, one in so many is the application's.
+_LINES_PER_PRINT = 200
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,51 @@ def write_new_communicators(folder: Path, steps: int) -> Files:
     (job := folder / "jobs" / "job").mkdir(parents=True, exist_ok=True)
     (job / "all.log").write_text("".join(lines))
     return Files(folder, len(lines))
+
+
+def _in_docker(line: str, host: str, pid: str) -> str:
+    time = datetime.fromtimestamp(float(line[:17]), UTC).isoformat("T", "microseconds")[:26]
+    # Like docker, it leaves out a fraction's last zeros.
+    entry = {"log": line, "stream": "stdout", "time": f"{time}{pid[-3:]}".rstrip("0").rstrip(".") + "Z"}
+    return json.dumps(entry, separators=(",", ":")) + "\n"
+
+
+def _behind_ray(line: str, host: str, pid: str) -> str:
+    return f"\x1b[36m(RayTrainWorker pid={pid}, ip=10.0.0.{int(host[4:])})\x1b[0m {line}"
+
+
+# Each takes a line, its host and its pid.
+WRAPPERS: dict[str, Callable[[str, str, str], str]] = {
+    "Docker": _in_docker,
+    "Ray": _behind_ray,
+    "pdsh": lambda line, host, pid: f"{host}: {line}",
+}
+
+
+def _timed_lines(path: Path, wrapper: str) -> Iterator[tuple[str, str]]:
+    host, _, pid = path.stem.removeprefix("nccl-debug-").rpartition("-")
+    with path.open() as file:
+        for number, line in enumerate(file):
+            yield line[:17], WRAPPERS[wrapper](line, host, pid)
+            if number % _LINES_PER_PRINT == 0:
+                yield line[:17], WRAPPERS[wrapper](f"{line[:17]} step {number}, loss 2.5\n", host, pid)
+
+
+def write_wrapped(folder: Path, logs: Files, wrapper: str) -> Files:
+    """The same debug logs merged by time: one file for each node under Docker, and else for each job."""
+    manifest = (logs.folder / "written.json").read_text()
+    if not (folder / "written.json").exists() or (folder / "written.json").read_text() != manifest:
+        shutil.rmtree(folder, ignore_errors=True)
+        sources = defaultdict(list)
+        for path in sorted(logs.folder.glob("jobs/*/*.log")):
+            name = path.stem.rpartition("-")[0].removeprefix("nccl-debug-") if wrapper == "Docker" else "all"
+            sources[folder / "jobs" / path.parent.name / f"{name}.log"].append(_timed_lines(path, wrapper))
+        for path, lines in sources.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("w") as file:
+                file.writelines(line for _, line in heapq.merge(*lines, key=lambda timed: timed[0]))
+        (folder / "written.json").write_text(manifest)
+    return Files(folder, logs.records)
 
 
 def write(folder: Path, jobs: Mapping[str, JobSpec]) -> Files:

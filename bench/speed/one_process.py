@@ -56,6 +56,10 @@ def compare_kinds(figures: Figures, folder: Path, plain: Files, plain_cost: cost
     debug = inputs.write(folder / "debug", inputs.mix(round(1.1 * plain.records), "debug"))
     cost = costs.median(run(debug, "calls")[0] for _ in range(rounds))
     figures.rate("run, call lines of debug logs", debug.records, cost.cpu_s, 0.7)
+    for wrapper in inputs.WRAPPERS:
+        wrapped = inputs.write_wrapped(folder / f"debug-{wrapper}", debug, wrapper)
+        cost = costs.median(run(wrapped, "calls")[0] for _ in range(rounds))
+        figures.rate(f"  merged, behind {wrapper}'s prefix", wrapped.records, cost.cpu_s, 0.7)
     # A verbose record is about twice as long.
     verbose = inputs.write(folder / "verbose", inputs.mix(plain.records // 2, "verbose"))
     cost = costs.median(run(verbose)[0] for _ in range(rounds))

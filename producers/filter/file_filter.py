@@ -4,7 +4,6 @@ The rows that come of the output do not depend on where the input is split into 
 `state()` between two calls.
 """
 
-from collections.abc import Hashable
 from io import BytesIO
 from itertools import groupby
 from typing import Any
@@ -85,32 +84,36 @@ class FileFilter:
         """Returns the count of line feeds."""
         texts = BytesIO(block).readlines()
         for owner in self._filters.values():
-            if labels := owner.label_lines(block, texts):
-                if not (self._idle and owner.take_labelled(block, set(labels), place, len(texts), out)):
-                    first = 0
-                    for label, alike in groupby(labels):
-                        last = first + len(list(alike))
-                        place, first = self._take_each(texts[first:last], place, out, owner, label), last
+            if labels := owner.label_lines(block):
+                start = 0
+                for is_labelled, group in groupby(labels, bool):
+                    alike = list(group)
+                    lines, start = texts[start : start + len(alike)], start + len(alike)
+                    if is_labelled:
+                        self._take_labelled(owner, lines, alike, place, out)
+                    else:
+                        self._take_each(lines, place, out)
+                    place = place.after(lines) if start < len(texts) else place
                 break
         else:
             if not self._idle or any(contains(block, marker) for marker in self._markers):
                 self._take_each(texts, place, out)
         return len(texts) - (not block.endswith(b"\n"))
 
-    def _take_each(
-        self,
-        texts: list[bytes],
-        place: Place,
-        out: Collector,
-        owner: LineFilter | None = None,
-        label: Hashable = None,
-    ) -> Place:
-        """Takes lines one by one, until `owner` takes the rest at once. Returns the place after them."""
-        for index, text in enumerate(texts):
-            if label and owner and self._idle:
-                rest, count = b"".join(texts[index:]), len(texts) - index
-                if owner.take_labelled(rest, {label}, place, count, out):
-                    return Place(place.offset + len(rest), place.line + count)
+    def _take_labelled(
+        self, owner: LineFilter, texts: list[bytes], labels: list[object], place: Place, out: Collector
+    ) -> None:
+        """A line that `owner` leaves goes the long way, and the rest are then offered again."""
+        while texts:
+            taken = owner.take_labelled(texts, labels, place, out) if self._idle else 0
+            if taken == len(texts):
+                return
+            place = self._take_each([texts[taken]], place.after(texts[:taken]), out)
+            texts, labels = texts[taken + 1 :], labels[taken + 1 :]
+
+    def _take_each(self, texts: list[bytes], place: Place, out: Collector) -> Place:
+        """Takes lines one by one, and returns the place after them."""
+        for text in texts:
             if not self._take_block(text, place, out):
                 line = self._unwrapper.unwrap(text.rstrip(b"\r\n"), place)
                 self._idle = line is not None and self._take_line(line, out) and self._unwrapper.idle

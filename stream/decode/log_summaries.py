@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 
 from laterank.formats.limits import MAX_CALL_GAP_US
 from laterank.model.hang_facts import Fact
+from laterank.stream.columns import values_of
 from laterank.stream.job_facts import LogSummary, Place
 
 _PLACE = ["host", "pid", "node", "cluster", "labels"]
@@ -35,23 +36,20 @@ def from_calls(calls: pa.Table) -> list[LogSummary]:
         .group_by([*_PLACE, *_MEMBER], use_threads=False)
         .aggregate([("ordinal", "max"), ("ts", "min"), ("ts", "max")])
     )
+    names = [*_PLACE, *_MEMBER, "ordinal_max", "ts_min", "ts_max"]
+    rows = zip(*(values_of(totals[name]) for name in names), strict=True)
     return [
-        LogSummary(
-            Place(*(row[name] for name in _PLACE)),
-            **{name: row[name] for name in _MEMBER},
-            calls=(row["ordinal_max"] or 0) + 1,
-            first_us=row["ts_min"],
-            last_us=row["ts_max"],
-        )
-        for row in totals.to_pylist()
+        LogSummary(Place(*place), comm, rank, nranks, gpu, op, (ordinal or 0) + 1, first_us, last_us)
+        for *place, comm, rank, nranks, gpu, op, ordinal, first_us, last_us in rows
     ]
 
 
 def from_events(events: pa.Table) -> list[LogSummary]:
     """The processes that have written NCCL's own lines."""
     kinds = events["kind"].cast(pa.string())
-    logged = events.filter(pc.is_in(kinds, _FROM_NCCL)).select(_PLACE).to_pylist()
-    places = dict.fromkeys(Place(**row) for row in logged if row["host"] and row["pid"] is not None)
+    logged = events.select(_PLACE).filter(pc.is_in(kinds, _FROM_NCCL))
+    rows = dict.fromkeys(zip(*map(values_of, logged.columns), strict=True))
+    places = [Place(*row) for row in rows if row[0] and row[1] is not None]
     return [LogSummary(place) for place in places]
 
 

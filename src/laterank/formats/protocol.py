@@ -5,7 +5,7 @@ Each method has a default that does nothing. A Format overrides those that apply
 """
 
 import re
-from collections.abc import Hashable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -67,13 +67,13 @@ class LineFilter:
         """Takes all the lines at once and returns their count, or takes none and returns 0."""
         return 0
 
-    def label_lines(self, block: bytes, lines: list[bytes]) -> list[Hashable]:
-        """A label for each line, or an empty list. Lines with a true label are offered to `take_labelled`."""
-        return []
+    def label_lines(self, block: bytes) -> Sequence[object]:
+        """A label or None for each line, or nothing. Lines with a label are offered to `take_labelled`."""
+        return ()
 
-    def take_labelled(self, text: bytes, labels: set[Any], place: Place, lines: int, out: Collector) -> bool:
-        """Takes all these consecutive lines, or none."""
-        return False
+    def take_labelled(self, lines: list[bytes], labels: list[Any], place: Place, out: Collector) -> int:
+        """Takes some of these consecutive lines, from the first on, and returns how many."""
+        return 0
 
     def finish(self, out: Collector) -> None:
         """Stops waiting for further lines."""

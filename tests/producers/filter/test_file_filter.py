@@ -1,9 +1,11 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
+from laterank.formats.debug_log.line_filter import DebugLogFilter
 from laterank.formats.limits import MAX_JOINED_BYTES
 from laterank.producers.filter.file_filter import FileFilter
 from laterank.stream.decode.decoder import Decoder
@@ -18,6 +20,7 @@ from tests.support.formats import (
     filter_parts,
     frame_of,
     info,
+    init,
     jsonl,
     read,
     record,
@@ -239,6 +242,36 @@ def test_regular_data_passes_as_it_is(text):
     data = text * 500
     (piece,) = file_filter.feed(data, len(text), 3).pieces
     assert (piece.text, piece.runs) == (data, [(0, len(text), 3)])
+
+
+FAST_WRAPPERS = {name: WRAPPERS[name] for name in ("torchrun", "srun", "pdsh", "ray", "cri", "docker")} | {
+    "pdsh with a name like a number": prefixed(b"a01: "),
+    "ray with the user's word": prefixed(b"(SECRET pid=5) "),
+    "ray in a pod": lambda text: cri(WRAPPERS["ray"](text)),
+    "torchrun in docker": lambda text: docker(WRAPPERS["torchrun"](text)),
+}
+
+
+@pytest.mark.parametrize("own_host", [None, "gpu-a01"])
+@pytest.mark.parametrize("stamp", [b"", b"1772446501.25 "])
+@pytest.mark.parametrize("wrap", FAST_WRAPPERS.values(), ids=FAST_WRAPPERS)
+def test_calls_behind_a_prefix_are_taken_at_once_and_give_the_same_rows(wrap, stamp, own_host, monkeypatch):
+    step = call() + call("Send", pid=12) + info("4096 Bytes -> Algo 1 proto 2") + call(host="b2", pid=7)
+    text = wrap(prefixed(stamp)(init() + (step * 10 + b"SECRET 0.5\n") * 3))
+
+    def rows():
+        filtered = filter_parts([text], own_host=own_host)
+        assert not any(b"SECRET" in piece.text for each in filtered for piece in each.pieces)
+        return as_lists(Decoder().decode(list(map(frame_of, filtered)))), filtered[0].writers
+
+    take_line = DebugLogFilter.take_line
+    with mock.patch.object(DebugLogFilter, "take_line", autospec=True, side_effect=take_line) as one_by_one:
+        fast = rows()
+    # Only until each process is known, which takes 9 lines where the prefix names another host.
+    assert one_by_one.call_count < 25
+    monkeypatch.setattr(DebugLogFilter, "label_lines", lambda *_: ())
+    assert fast == rows()
+    assert len(fast[0]["calls"]) == (60 if own_host else 90)
 
 
 def test_nodes_need_no_heavy_library():

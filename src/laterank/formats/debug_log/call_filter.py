@@ -5,74 +5,121 @@ Whether the digits make sense is left to the decoder.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from io import BytesIO
-from operator import call, itemgetter
+from operator import attrgetter, call, getitem, itemgetter, mod
 from typing import Any
 
 from stringzilla import count, translate
 
 from laterank.formats.debug_log.grammar import CALL, CALL_END, STAMP
-from laterank.formats.prefixes import FIXED_PREFIXES, unnamed
+from laterank.formats.prefixes import CONTAINER_TIME, FIXED_PREFIXES, unnamed
 from laterank.formats.protocol import FILTER_BLOCK_BYTES
-
-# srun's label, if any; the process as HOST:PID; and a byte if the line only repeats a call, to be left out.
-Caller = tuple[bytes, bytes, bytes]
 
 _TO_SHAPE = bytes.maketrans(b"123456789abcdef", b"0" * 15)
 # The fixed words that have hex digits among their letters.
 _WORDS = (
     *(b" %s " % word for word in b"sendbuff recvbuff count datatype comm stream globalrank".split()),
-    *(b"stdout", b"stderr", b"[default", b"[rank", b"[nranks=", b" task "),
+    *(b"stdout", b"stderr", b"[default", b"[rank", b"[nranks=", b" task ", b" pid=", b'"stream"', b'"time"'),
 )
 # The tuner's and the tracer's lines can be as many as the calls.
 _ECHO = rb"NCCL CALL \w++\([0x,-]*+\)|\[0++\] NCCL INFO (?:\w++: )?0++ Byt0s -> Algo [\w {}.=]++"
-_INTACT = re.compile(
-    rb"%s(?:%s)?+(?P<process>[\w-]{1,255}+:0{1,10}+):0{1,10}+ (?:\[0{1,9}+\] NCCL INFO %s|(?:%s)(?P<echo>))\n"
-    % (FIXED_PREFIXES, unnamed(STAMP), unnamed(CALL + CALL_END).replace(b"[A-Za-z]", rb"\w"), _ECHO)
+_MESSAGE = (
+    rb"(?P<message>(?P<stamp>%s)?+(?P<process>[\w-]{1,255}+:0{1,10}+):0{1,10}+ "
+    rb"(?:\[0{1,9}+\] NCCL INFO %s|(?P<echo>%s)))"
+    % (unnamed(STAMP), unnamed(CALL + CALL_END).replace(b"[A-Za-z]", rb"\w"), _ECHO)
 )
-# Gives empty bytes for a line that is not an intact call.
-_NO_CALLER: Callable[[bytes], Any] = itemgetter(slice(0))
+_COLOURS = rb"(?:\x1b\[[0;]*+m)*+"
+# Those of Ray, srun and pdsh. Their words are the user's, or may only look like a number.
+_FREE_PREFIX = rb"%s\([\w.]{1,200}+ pid=0++(?:, ip=[0.]++)?+\)%s | *+0{1,6}+: |[\w.-]{1,255}+: " % (
+    _COLOURS,
+    _COLOURS,
+)
+_AS_IT_IS = re.compile(rb"%s%s\n" % (FIXED_PREFIXES, _MESSAGE))
+_PREFIXED = rb"(?:%s)?+(?:\[(?:default|rank)0++\]:)?+%s" % (_FREE_PREFIX, _MESSAGE)
+_BEHIND_PREFIX = re.compile(rb"(?:(?P<container>%s) std(?:out|err) F )?+%s\n" % (CONTAINER_TIME, _PREFIXED))
+_IN_DOCKER = re.compile(
+    rb'\{"log":"%s(?:\\r)?+\\n","stream":"std(?:out|err)","time":"(?P<container>%s)"\}\n'
+    % (_PREFIXED, CONTAINER_TIME)
+)
 _MAX_SHAPES = 8192
 _MAX_LINE_BYTES = 1024
 
 
-class _Shapes(dict[bytes, Callable[[bytes], Any]]):
-    def __missing__(self, shape: bytes) -> Callable[[bytes], Any]:
+@dataclass(frozen=True, eq=False, slots=True)
+class CallShape:
+    # Where the line has HOST:PID.
+    process: slice
+    # The line only repeats a call, and is left out.
+    is_echo: bool
+    # The line to ship is `template % parts(line)`, which is the line itself unless it `is_rewritten`.
+    is_rewritten: bool = False
+    template: bytes = b"%s"
+    parts: Callable[[bytes], Any] = bytes
+
+
+def _read_shape(line: bytes) -> CallShape | None:
+    if (found := _AS_IT_IS.fullmatch(line)) and not found["label"]:
+        return CallShape(slice(*found.span("process")), bool(found["echo"]))
+    if not (found := _BEHIND_PREFIX.fullmatch(line) or _IN_DOCKER.fullmatch(line)):
+        return None
+    parts, head = [slice(*found.span("message"))], b""
+    if found["container"] and not found["stamp"]:
+        parts, head = [slice(*found.span("container")), *parts], b"%s stdout F "
+    # The line keeps its length, or each would need its offset beside it. The filler is a label of srun.
+    room = len(line) - len((head + b"%s\n") % itemgetter(*parts)(line))
+    template = head + b"0: ".rjust(room) + b"%s\n"
+    return CallShape(slice(*found.span("process")), bool(found["echo"]), True, template, itemgetter(*parts))
+
+
+class _Shapes(dict[bytes, CallShape | None]):
+    def __missing__(self, shape: bytes) -> CallShape | None:
         if b" NCCL " not in shape or len(shape) > _MAX_LINE_BYTES:
-            return _NO_CALLER
+            return None
         line = shape
         for word in _WORDS:
             line = line.replace(word.translate(_TO_SHAPE), word)
         if len(self) >= _MAX_SHAPES:
             self.clear()
-        getter = _NO_CALLER
-        if found := _INTACT.fullmatch(line):
-            echo = slice(0) if found["echo"] is None else slice(-1, None)
-            getter = itemgetter(slice(*found.span("label")), slice(*found.span("process")), echo)
-        self[shape] = getter
-        return getter
+        found = self[shape] = _read_shape(line)
+        return found
 
 
 _SHAPES = _Shapes()
 
 
-def callers(block: bytes, lines: list[bytes]) -> list[Any]:
-    """The Caller of each of the block's lines, or empty bytes if the line is not an intact call."""
-    return list(map(call, map(_SHAPES.__getitem__, BytesIO(translate(block, _TO_SHAPE))), lines))
+def shapes_of(block: bytes) -> list[CallShape | None]:
+    """None for each line that is not an intact call."""
+    return list(map(_SHAPES.__getitem__, BytesIO(translate(block, _TO_SHAPE))))
 
 
-def sole_caller(block: bytes) -> tuple[Any, int]:
-    """The Caller and the count of lines, if all are calls of one process. Otherwise the count is 0."""
+def processes_of(lines: Iterable[bytes], shapes: Iterable[CallShape]) -> Iterator[bytes]:
+    return map(getitem, lines, map(attrgetter("process"), shapes))  # type: ignore[arg-type]
+
+
+def text_to_ship(lines: list[bytes], shapes: list[CallShape]) -> bytes:
+    if not any(shape.is_rewritten for shape in set(shapes)):
+        return b"".join(lines)
+    parts = map(call, map(attrgetter("parts"), shapes), lines)
+    return b"".join(map(mod, map(attrgetter("template"), shapes), parts))
+
+
+def sole_caller(block: bytes) -> tuple[bytes, int]:
+    """HOST:PID and the count of lines, if all are its calls and can be shipped as they are. Otherwise 0."""
     # The shortcut saves nothing on a few lines, or on more than fit in the CPU's cache.
     if not _MAX_LINE_BYTES < len(block) < 2 * FILTER_BLOCK_BYTES:
-        return None, 0
+        return b"", 0
     first = block[: block.find(b"\n") + 1]
-    caller = _SHAPES[first.translate(_TO_SHAPE)](first)
-    if not caller or caller[0] or caller[2]:
-        return None, 0
-    process = caller[1]
-    shapes, alike = BytesIO(translate(block, _TO_SHAPE)).readlines(), (b"", process.translate(_TO_SHAPE), b"")
-    if all(_SHAPES[shape](shape) == alike for shape in set(shapes)) and count(block, process) == len(shapes):
-        return caller, len(shapes)
-    return None, 0
+    if not (found := _SHAPES[first.translate(_TO_SHAPE)]) or found.is_rewritten:
+        return b"", 0
+    process, lines = first[found.process], count(block, b"\n")
+    if count(block, process) != lines:
+        return b"", 0
+    for shape in set(BytesIO(translate(block, _TO_SHAPE))):
+        found = _SHAPES[shape]
+        if not found or found.is_echo or found.is_rewritten:
+            return b"", 0
+        if shape[found.process] != process.translate(_TO_SHAPE):
+            return b"", 0
+    return process, lines

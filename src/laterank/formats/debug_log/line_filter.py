@@ -1,13 +1,15 @@
 """Picks NCCL's messages, and reports of hangs and deaths, out of a line, each as a line of its own."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import groupby, repeat
 from typing import Any, NamedTuple
 
 from stringzilla import contains
 
-from laterank.formats.debug_log import grammar
-from laterank.formats.debug_log.call_filter import Caller, callers, sole_caller
+from laterank.formats.debug_log import call_filter, grammar
+from laterank.formats.debug_log.call_filter import CallShape
 from laterank.formats.debug_log.glued_hosts import Hosts, likeliest_host
 from laterank.formats.debug_log.grammar import CALL, CALL_END, HOST, STAMP
 from laterank.formats.filtered import Collector, Place
@@ -91,33 +93,40 @@ class DebugLogFilter(LineFilter):
         return {"hosts": self._hosts.state(), "held": held, "entries": self._entries.state()}
 
     def take_block(self, block: bytes, place: Place, out: Collector) -> int:
-        caller, lines = sole_caller(block)
-        return lines if lines and self.take_labelled(block, {caller}, place, lines, out) else 0
+        process, lines = call_filter.sole_caller(block)
+        if not (lines and self._hosts.is_certain(process)):
+            return 0
+        if self._is_own(process):
+            out.writers.add(_writer(process))
+            out.keep("debug", block, place, lines)
+        return lines
 
-    def label_lines(self, block: bytes, lines: list[bytes]) -> list[Hashable]:
-        return callers(block, lines) if b" NCCL " in block else []
+    def label_lines(self, block: bytes) -> Sequence[object]:
+        return call_filter.shapes_of(block) if b" NCCL " in block else ()
 
-    def take_labelled(
-        self, text: bytes, labels: set[Caller], place: Place, lines: int, out: Collector
-    ) -> bool:
-        """Takes whole lines at once if all are intact calls of known processes, or all can be left out."""
-        if not all(labels):
-            return False
-        writers = set()
-        for label, process, _ in labels:
-            host, _, pid = process.partition(b":")
-            if not self._hosts.is_certain(process) or (label and not label.isdigit()):
-                return False
-            writers.add((host.decode(), int(pid)))
-        own = {writer for writer in writers if self._own_host in (None, writer[0])}
-        echoes = [echo for *_, echo in labels if echo]
-        if not own or len(echoes) == len(labels):
-            return True
-        if own != writers or echoes:
-            return False
-        out.writers |= own
-        out.keep("debug", text, place, lines)
-        return True
+    def take_labelled(self, lines: list[bytes], labels: list[CallShape], place: Place, out: Collector) -> int:
+        """Takes the calls up to the first whose process is not yet known."""
+        processes = list(self._hosts.while_certain(call_filter.processes_of(lines, labels)))
+        lines, shapes, distinct = lines[: len(processes)], labels[: len(processes)], set(processes)
+        own = set(filter(self._is_own, distinct)) if self._own_host is not None else distinct
+        out.writers.update(map(_writer, own))
+        runs = [(True, len(lines))] if lines else []
+        if own != distinct or any(shape.is_echo for shape in set(shapes)):
+            wanted = (
+                each in own and not shape.is_echo for each, shape in zip(processes, shapes, strict=True)
+            )
+            runs = [(is_wanted, len(list(run))) for is_wanted, run in groupby(wanted)]
+        start = 0
+        for is_wanted, count in runs:
+            run = slice(start, start + count)
+            if is_wanted:
+                out.keep("debug", call_filter.text_to_ship(lines[run], shapes[run]), place, count)
+            if run.stop < len(lines):
+                place, start = place.after(lines[run]), run.stop
+        return len(lines)
+
+    def _is_own(self, process: bytes) -> bool:
+        return self._own_host in (None, _writer(process)[0])
 
     def take_line(self, line: Unwrapped, place: Place, out: Collector) -> int:
         text = line.text if line.text.isascii() else _ODD_SPACE.sub(b" ", line.text)
@@ -162,10 +171,10 @@ class DebugLogFilter(LineFilter):
         """Takes the messages that have no NCCL prefix, and returns their count. Prefixes start at `end`."""
         text = line[:end]
         found = []
-        if len(text) >= _SHORTEST_REPORT_BYTES and any(contains(text, marker) for marker in MARKERS):
+        if len(text) >= _SHORTEST_REPORT_BYTES and _may_hold_report(text):
             found += [report.text for report in find_reports(self._entries.take(text) or text)]
         # NCCL's own text is read with its prefix. Only the watchdog's can be told apart after that.
-        if line.find(b"Rank ", end) >= 0:
+        if line.find(b"Rank ", end) >= 0 and _may_hold_report(line[end:]):
             found += [report.text for report in find_reports(line[end:]) if "group_rank" in report.fields]
         found += _VERSION.findall(text)
         if not self._is_foreign():
@@ -206,6 +215,16 @@ class DebugLogFilter(LineFilter):
                 # With other text after it, a timestamp is that text's and not NCCL's.
                 stamp = message.stamp if message.stamp and message.word == name else message.container_time
                 out.keep("debug", stamp + host + message.rest, message.place)
+
+
+def _may_hold_report(text: bytes) -> bool:
+    return any(map(contains, repeat(text), MARKERS))
+
+
+@lru_cache(1 << 14)
+def _writer(process: bytes) -> tuple[str, int]:
+    host, _, pid = process.partition(b":")
+    return host.decode(), int(pid)
 
 
 def _split_lead(lead: bytes) -> tuple[bytes, bytes, bool]:

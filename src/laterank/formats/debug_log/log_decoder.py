@@ -5,6 +5,7 @@ segments at its other messages, and segments and messages are applied in the ord
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -64,12 +65,14 @@ class LogDecoder(FormatDecoder):
         irregular, messages = _parse_one_by_one(text, starts[left], rare)
         calls = _merge([*parts, irregular])
         columns = calls.columns
-        columns["chunk"], columns["offset"] = (
-            text.chunks_at(columns["position"]),
-            text.offsets_at(columns["position"]),
-        )
-        columns["line"] = text.line_numbers(starts)[np.searchsorted(starts, columns["position"])]
-        comms = _Binder(text, calls, self._jobs, rare).bind(messages)
+        chunks, offsets = text.chunks_at(starts), text.offsets_at(starts)
+        left[np.searchsorted(starts, irregular.columns["position"])] = False
+        columns |= {
+            "chunk": chunks[~left],
+            "offset": offsets[~left],
+            "line": text.line_numbers(starts)[~left],
+        }
+        comms = _Binder(text, _stretches(text, chunks, offsets), calls, self._jobs, rare).bind(messages)
         if not (fresh := columns["ordinal"] >= 0).all():
             calls.columns = {name: column[fresh] for name, column in columns.items()}
         return {"calls": _calls_table(text, calls, comms)} if fresh.any() else {}
@@ -127,11 +130,20 @@ def _merge(parts: list[Calls]) -> Calls:
     return Calls(sites, buffers.join_in_order([part.columns for part in parts]))
 
 
+def _stretches(text: Text, chunks: Array, offsets: Array) -> list[int]:
+    """A rising number for each chunk, which it shares with the one before if it goes on in the same file."""
+    firsts = np.searchsorted(chunks, np.arange(len(text.chunks)))
+    goes_on = np.minimum.reduceat(offsets, firsts)[1:] > np.maximum.reduceat(offsets, firsts)[:-1]
+    same_file = [(one.job, one.file_id) == (other.job, other.file_id) for one, other in pairwise(text.chunks)]
+    return [0, *np.cumsum(~(goes_on & np.array(same_file, bool))).tolist()]
+
+
 class _Binder:
     """Gives the calls their communicators and ordinals."""
 
-    def __init__(self, text: Text, calls: Calls, jobs: _Jobs, rare: RareRows) -> None:
+    def __init__(self, text: Text, stretches: list[int], calls: Calls, jobs: _Jobs, rare: RareRows) -> None:
         self._text, self._calls, self._jobs, self._rare = text, calls, jobs, rare
+        self._stretches = stretches
 
     def bind(self, messages: list[_Message]) -> list[Communicator]:
         """Adds the columns `comm`, an index into the result, and `ordinal`, negative for a resent call."""
@@ -141,8 +153,8 @@ class _Binder:
         writer_of = np.array([writers.setdefault(site[:2], len(writers)) for site in sites], np.intp)
         counter_of = np.array([counters.setdefault(site[:5], len(counters)) for site in sites], np.intp)
 
-        # A segment also ends with its chunk, so that a resent chunk is known whatever it is batched with.
-        segment = columns["chunk"] + _messages_before(
+        # A segment also ends with its stretch, so that a resent chunk is known whatever it is batched with.
+        segment = np.array(self._stretches)[columns["chunk"]] + _messages_before(
             messages, writers, writer_of[columns["site"]], columns["position"]
         )
         group_of, groups = buffers.distinct_numbers(segment * len(counters) + counter_of[columns["site"]])
@@ -163,7 +175,7 @@ class _Binder:
             site, source = sites[site_index], self._text.chunks[chunk]
             process = self._process(source.job, site.host, site.pid)
             latest = process.offsets.get(source.file_id, -1)
-            old = applied.setdefault((chunk, site.host, site.pid), latest)
+            old = applied.setdefault((self._stretches[chunk], site.host, site.pid), latest)
             skipped = int(np.searchsorted(offsets[low:high], old, "right")) if first <= old else 0
             resent.append(skipped)
             if skipped == high - low:
@@ -177,7 +189,8 @@ class _Binder:
             if last > latest:
                 process.advance(source.file_id, last)
             if comm.rank is None and process.first_time("unbound") and site.rank == ABSENT:
-                origin = self._text.origin(chunk, int(offsets[low + skipped]), site.host) | {"pid": site.pid}
+                chunk, offset = (int(columns[name][order[low + skipped]]) for name in ("chunk", "offset"))
+                origin = self._text.origin(chunk, offset, site.host) | {"pid": site.pid}
                 self._rare.event(origin, "setting", _UNBOUND, {"NCCL_DEBUG_SUBSYS": "INIT,COLL"})
         while waiting:
             self._apply(waiting.pop(), applied)
@@ -197,7 +210,7 @@ class _Binder:
         origin = message.origin
         process = self._process(origin["job"], *message.writer)
         latest = process.offsets.get(origin["file_id"], -1)
-        if origin["offset"] <= applied.setdefault((message.chunk, *message.writer), latest):
+        if origin["offset"] <= applied.setdefault((self._stretches[message.chunk], *message.writer), latest):
             return
         process.advance(origin["file_id"], max(latest, origin["offset"]))
         parsed = message_parser.Message(process, message.tid, message.text, origin, self._rare)
