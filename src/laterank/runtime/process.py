@@ -1,5 +1,6 @@
 """Process-wide settings for the `laterank` command. Apply them before numpy or pyarrow is imported."""
 
+import atexit
 import ctypes
 import gc
 import io
@@ -36,6 +37,8 @@ def tune_process(command: str) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Collect garbage less often: few of our objects form cycles, and many live long.
     gc.set_threshold(20_000, 20, 20)
+    # Nor at the exit, which frees all memory anyway.
+    atexit.register(gc.freeze)
 
 
 def die_with_parent(parent_pid: int) -> None:

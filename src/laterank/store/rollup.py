@@ -30,6 +30,9 @@ SELECT job, toStartOfTenMinutes(edge + toIntervalSecond(shift_s)) FROM stored_in
 ARRAY JOIN [onset_at, opened_at, ifNull(ended_at, updated_at), ifNull(resolved_at, updated_at)] AS edge
 ARRAY JOIN [-900, -300, 300, 900] AS shift_s"""
 _IS_OLD = "stored_at < toDateTime({cutoff_s:Int64}, 'UTC')"
+_ANY_OLD = " UNION ALL ".join(
+    f"(SELECT 1 FROM stored_{name} WHERE {_IS_OLD} LIMIT 1)" for name in ROLLED_TABLES
+)
 
 
 class _Bucket(NamedTuple):
@@ -56,7 +59,8 @@ def roll_up(
     [plan] = store.rows(_PLAN)
     if (cutoff_s := plan["cutoff_s"]) in (None, plan["done_s"]):
         return
-    for table in ROLLED_TABLES:
+    # A new store has none, which costs far less to find out than what is due.
+    for table in ROLLED_TABLES if store.rows(_ANY_OLD, {"cutoff_s": cutoff_s}) else ():
         for batch in _batches(_due(store, table, cutoff_s), _PARAMETER_BYTES, _parameter_bytes):
             filled = [each for each in batch if each.windows]
             for part in _batches(filled, _INSERT_ROWS, lambda each: each.windows):
