@@ -14,7 +14,7 @@ from bench.speed.figures import Figures
 from bench.speed.traffic import Traffic
 from tests.support.kafka import LocalKafka
 
-_PARTS = ("stages", "kinds", "sizes", "jobs", "kafka", "live")
+_PARTS = ("stages", "debug", "verbose", "sizes", "jobs", "communicators", "kafka", "live", "follow")
 
 
 def _arguments() -> argparse.Namespace:
@@ -37,26 +37,32 @@ def _measure(arguments: argparse.Namespace, scratch: Path, figures: Figures) -> 
     plain_cost = one_process.compare_plain(figures, plain, arguments.rounds)
     if "stages" in parts:
         one_process.show_stages(figures, plain)
-    if "kinds" in parts:
-        one_process.compare_kinds(figures, folder, plain, plain_cost, arguments.rounds)
+    if "verbose" in parts:
+        one_process.compare_verbose(figures, folder, plain, plain_cost, arguments.rounds)
+    if "debug" in parts:
+        one_process.compare_debug_logs(figures, folder, plain, arguments.rounds)
     if "sizes" in parts:
         one_process.compare_sizes(figures, folder, arguments.records)
     if "jobs" in parts:
         one_process.time_tiny_jobs(figures, folder)
+    if "communicators" in parts:
         one_process.time_new_communicators(figures, folder)
     one_process.time_help(figures)
-    if "kafka" not in parts and "live" not in parts:
-        return
-    with LocalKafka(scratch / "kafka") as broker:
-        if "kafka" in parts:
+    if "kafka" in parts:
+        one_process.renew_yardstick(figures, plain)
+        with LocalKafka(scratch / "kafka") as broker:
             services.per_record(figures, broker, scratch / "per-record", plain)
             services.backlog(figures, broker, scratch / "backlog", plain)
+    if "live" in parts or "follow" in parts:
+        files = inputs.write(folder / "live", inputs.fleet(arguments.records))
+        traffic = Traffic(files)
+        nodes, seconds = len(traffic.nodes), len(traffic.seconds)
+        print(f"{nodes} nodes each send about {files.records // nodes // seconds} records a second")
+        one_process.renew_yardstick(figures, plain)
         if "live" in parts:
-            files = inputs.write(folder / "live", inputs.fleet(arguments.records))
-            traffic = Traffic(files)
-            nodes, seconds = len(traffic.nodes), len(traffic.seconds)
-            print(f"{nodes} nodes each send about {files.records // nodes // seconds} records a second")
-            services.live(figures, broker, scratch / "live-kafka", traffic, files.jobs)
+            with LocalKafka(scratch / "live-broker") as broker:
+                services.live(figures, broker, scratch / "live-kafka", traffic, files.jobs)
+        if "follow" in parts:
             services.live_in_one_process(figures, scratch / "live-run", traffic)
 
 

@@ -33,12 +33,21 @@ def run(files: Files, view: str = "collectives") -> tuple[costs.Cost, int]:
             return cost, store.rows(_ON_DISK)[0]["bytes"]
 
 
+def _set_yardstick(figures: Figures, plain: Files, loading: costs.Cost) -> None:
+    figures.yardstick_per_s = plain.records / loading.cpu_s
+    figures.rate("yardstick: ClickHouse loads the files", plain.records, loading.cpu_s)
+
+
+def renew_yardstick(figures: Figures, plain: Files) -> None:
+    """The machine's speed may have changed since the last one."""
+    _set_yardstick(figures, plain, costs.median(yardstick(plain) for _ in range(3)))
+
+
 def compare_plain(figures: Figures, plain: Files, rounds: int) -> costs.Cost:
     """Sets the yardstick. It takes turns with `run`, so that a noisy machine slows both alike."""
     turns = [(yardstick(plain), *run(plain)) for _ in range(rounds)]
     loading, running = (costs.median(turn[at] for turn in turns) for at in (0, 1))
-    figures.yardstick_per_s = plain.records / loading.cpu_s
-    figures.rate("yardstick: ClickHouse loads the files", plain.records, loading.cpu_s)
+    _set_yardstick(figures, plain, loading)
     figures.rate("run, Inspector records", plain.records, running.cpu_s, 0.6)
     figures.at_least("  cores in use", running.cpu_s / running.wall_s, 1.3)
     figures.at_most("  bytes on disk for a record, all tables", turns[0][2] / plain.records, 8)
@@ -52,14 +61,22 @@ def show_stages(figures: Figures, plain: Files) -> None:
         figures.rate(f"  {stage} ({cpu_s:.2f} s)", plain.records, cpu_s)
 
 
-def compare_kinds(figures: Figures, folder: Path, plain: Files, plain_cost: costs.Cost, rounds: int) -> None:
+def compare_debug_logs(figures: Figures, folder: Path, plain: Files, rounds: int) -> None:
     debug = inputs.write(folder / "debug", inputs.mix(round(1.1 * plain.records), "debug"))
-    cost = costs.median(run(debug, "calls")[0] for _ in range(rounds))
-    figures.rate("run, call lines of debug logs", debug.records, cost.cpu_s, 0.7)
-    for wrapper in inputs.WRAPPERS:
-        wrapped = inputs.write_wrapped(folder / f"debug-{wrapper}", debug, wrapper)
-        cost = costs.median(run(wrapped, "calls")[0] for _ in range(rounds))
-        figures.rate(f"  merged, behind {wrapper}'s prefix", wrapped.records, cost.cpu_s, 0.7)
+    logs = {"run, call lines of debug logs": debug} | {
+        f"  merged, behind {name}'s prefix": inputs.write_wrapped(folder / f"debug-{name}", debug, name)
+        for name in inputs.WRAPPERS
+    }
+    turns = [(yardstick(plain), *(run(files, "calls")[0] for files in logs.values())) for _ in range(rounds)]
+    loading, *runs = map(costs.median, zip(*turns, strict=True))
+    _set_yardstick(figures, plain, loading)
+    for label, cost in zip(logs, runs, strict=True):
+        figures.rate(label, debug.records, cost.cpu_s, 0.7)
+
+
+def compare_verbose(
+    figures: Figures, folder: Path, plain: Files, plain_cost: costs.Cost, rounds: int
+) -> None:
     # A verbose record is about twice as long.
     verbose = inputs.write(folder / "verbose", inputs.mix(plain.records // 2, "verbose"))
     cost = costs.median(run(verbose)[0] for _ in range(rounds))

@@ -43,9 +43,9 @@ def cpu_by_stage(files: str, db: str, job_regex: str) -> Counter[str]:
         spent_s["start, with a new store"] = time.process_time()
         while not tailer.finished:
             with stage("read and filter"):
-                frames = tailer.poll()
+                frames, now_ms = tailer.poll(), time.time_ns() // 1_000_000
             with stage("decode"):
-                decoded = first.decode.process(Frames([(0, frame) for frame in frames], 0))
+                decoded = first.decode.process(Frames([(now_ms, frame) for frame in frames], now_ms))
             with stage("windows"):
                 windowed = first.window.process(decoded.forward[0])
             with stage("match"):
