@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from laterank.formats.columnar.arrow_rows import Names, numbers
 from laterank.model.incidents import Incident
 from laterank.model.tables import NAME, SCHEMAS, Rows
 from laterank.stream.columns import Array, Columns, concat, length
@@ -21,37 +23,42 @@ _PLACE = ("host", "pid", "node", "cluster", "labels")
 _SERIES = ("gpu", "slot", "comm", "comm_name", "rank", "nranks", "nnodes", "op")
 
 
-def _identities(every: Sequence[Series]) -> dict[str, pa.Array]:
-    values = {name: [getattr(series.place, name) for series in every] for name in _PLACE}
-    values |= {name: [getattr(series, name) for series in every] for name in _SERIES}
+_Identities = dict[str, Array | Names]
+
+
+def _identities(every: Sequence[Series]) -> _Identities:
+    paths = {name: f"place.{name}" for name in _PLACE} | {name: name for name in _SERIES}
+    values = {name: list(map(attrgetter(path), every)) for name, path in paths.items()}
     numeric = ("pid", "slot", "rank", "nranks", "nnodes")
     return {
-        name: pa.array(column, pa.int32() if name in numeric else NAME) for name, column in values.items()
+        name: np.array(column, np.int32) if name in numeric else Names(column)
+        for name, column in values.items()
     }
 
 
-def _names(layout: Layout, of: str) -> dict[str, pa.Array]:
+def _names(layout: Layout, of: str) -> _Identities:
     """The identity columns of the layout's series or GPUs, cached along with all else that it derives."""
     cache = vars(layout)
     if f"names of {of}" not in cache:
         cache[f"names of {of}"] = _identities(getattr(layout, of))
-    names: dict[str, pa.Array] = cache[f"names of {of}"]
+    names: _Identities = cache[f"names of {of}"]
     return names
 
 
-def _table(
-    name: str, columns: Columns, names: dict[str, pa.Array], rows: Array, **constants: str
-) -> pa.Table:
+_FIELDS = {name: [(field.name, field.type) for field in schema] for name, schema in SCHEMAS.items()}
+
+
+def _table(name: str, columns: Columns, names: _Identities, rows: Array, **constants: str) -> pa.Table:
     """NaN in `columns` becomes NULL. `rows` picks each row's identity among `names`."""
-    arrays, picks = [], pa.array(rows)
-    for field in SCHEMAS[name]:
-        if field.name in constants:
-            zeros = np.zeros(len(rows), np.int32)
-            arrays.append(pa.DictionaryArray.from_arrays(zeros, [constants[field.name]], safe=False))
-        elif field.name in columns:
-            arrays.append(pa.array(columns[field.name], from_pandas=True).cast(field.type, safe=False))
+    arrays = []
+    for column, kind in _FIELDS[name]:
+        if column in constants:
+            arrays.append(Names([constants[column]]).take(rows))
+        elif column in columns:
+            arrays.append(numbers(columns[column], kind))
         else:
-            arrays.append(names[field.name].take(picks))
+            picked = names[column].take(rows)
+            arrays.append(pa.array(picked) if isinstance(picked, np.ndarray) else picked)
     return pa.Table.from_arrays(arrays, schema=SCHEMAS[name])
 
 

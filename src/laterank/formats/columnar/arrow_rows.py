@@ -15,23 +15,52 @@ from laterank.model.hang_facts import FACTS_TABLE, Fact, When
 from laterank.model.tables import NAME, SCHEMAS, Rows
 
 _MAX_REJECTED_CHARS = 1000
+_INT, _REAL = pa.int32(), pa.float64()
 _FACTS_SCHEMA = pa.schema({"job": NAME, "fact": pa.binary()})
 
 
+class Names:
+    """Texts, many of which are equal, from which Arrow columns are picked."""
+
+    def __init__(self, values: Sequence[str | None]) -> None:
+        distinct = dict.fromkeys(values)
+        self._has_nulls = None in distinct
+        known = [value for value in distinct if value is not None]
+        self._dictionary = pa.array(known, pa.string()) if known else None
+        self._codes: Array | None = None
+        if known and len(distinct) > 1:
+            codes = {None: -1} | {value: code for code, value in enumerate(known)}
+            self._codes = np.fromiter(map(codes.__getitem__, values), np.int32, len(values))
+
+    def take(self, index: Array) -> pa.Array:
+        """The column `values[index]`, with each distinct value once in its dictionary."""
+        if self._dictionary is None:
+            return pa.nulls(len(index), NAME)
+        codes = np.zeros(len(index), np.int32) if self._codes is None else self._codes.take(index)
+        if self._has_nulls:
+            indices = _array(np.maximum(codes, 0), codes < 0, _INT)
+        else:
+            indices = _array(codes, None, _INT)
+        return pa.DictionaryArray.from_arrays(indices, self._dictionary, safe=False)
+
+
 def names(values: Sequence[str | None], index: Array) -> pa.Array:
-    """The column `values[index]`, with each distinct value once in its dictionary."""
-    codes: dict[str, int] = {}
-    table = np.array(
-        [-1 if value is None else codes.setdefault(value, len(codes)) for value in values], np.int32
-    )
-    picked = table.take(index) if len(codes) > 1 or None in values else np.zeros(len(index), np.int32)
-    missing = picked < 0
-    indices = _array(np.maximum(picked, 0), missing, pa.int32())
-    return pa.DictionaryArray.from_arrays(indices, pa.array(list(codes), pa.string()), safe=False)
+    return Names(values).take(index)
 
 
-def _array(values: Array, missing: Array, kind: pa.DataType) -> pa.Array:
-    valid = pa.py_buffer(np.packbits(~missing, bitorder="little")) if missing.any() else None
+def numbers(values: Array, kind: pa.DataType) -> pa.Array:
+    """A column of numbers or times, in which NaN becomes NULL. A whole number drops its fraction."""
+    missing = np.isnan(values) if values.dtype.kind == "f" else None
+    if kind == _REAL:
+        return _array(values.astype(np.float64, copy=False), missing, kind)
+    whole = values if missing is None else np.where(missing, 0, values)
+    return _array(whole.astype(np.int32 if kind == _INT else np.int64, copy=False), missing, kind)
+
+
+def _array(values: Array, missing: Array | None, kind: pa.DataType) -> pa.Array:
+    valid = None
+    if missing is not None and np.count_nonzero(missing):
+        valid = pa.py_buffer(~np.packbits(missing, bitorder="little"))
     return pa.Array.from_buffers(kind, len(values), [valid, pa.py_buffer(np.ascontiguousarray(values))])
 
 
@@ -41,7 +70,7 @@ def table(schema: pa.Schema, columns: dict[str, Any]) -> pa.Table:
     for field in schema:
         column = columns[field.name]
         if isinstance(column, np.ndarray):
-            missing = column == ABSENT if field.nullable else np.zeros(0, bool)
+            missing = column == ABSENT if field.nullable else None
             if column.itemsize != field.type.byte_width:
                 column = column.astype(np.int32)
             column = _array(column, missing, field.type)

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,19 +98,21 @@ class Text:
         return np.asarray(np.arange(len(positions)) + (numbers - np.searchsorted(positions, starts))[run])
 
     def spread(self, attribute: str, dtype: Any, chunk_of: Array) -> Array:
-        return np.array([getattr(chunk, attribute) for chunk in self.chunks], dtype)[chunk_of]
+        return np.array(list(map(attrgetter(attribute), self.chunks)), dtype)[chunk_of]
 
     def name_column(self, attribute: str, chunk_of: Array) -> pa.Array:
-        return names([getattr(chunk, attribute) for chunk in self.chunks], chunk_of)
+        return names(list(map(attrgetter(attribute), self.chunks)), chunk_of)
 
     def place_columns(self, chunk_of: Array, hosts: Sequence[str], host_of: Array) -> dict[str, pa.Array]:
         nodes = [chunk.node for chunk in self.chunks]
-        named = np.array([node is not None for node in nodes])
-        node_of = np.where(named[chunk_of], chunk_of, host_of + len(nodes))
+        node_of = chunk_of
+        if None in nodes:
+            named = np.array([node is not None for node in nodes])
+            nodes, node_of = [*nodes, *hosts], np.where(named[chunk_of], chunk_of, host_of + len(nodes))
         return {
             "job": self.name_column("job", chunk_of),
             "host": names(hosts, host_of),
-            "node": names(nodes, chunk_of) if named.all() else names([*nodes, *hosts], node_of),
+            "node": names(nodes, node_of),
             "cluster": self.name_column("cluster", chunk_of),
             "labels": names([labels_json(chunk.labels) for chunk in self.chunks], chunk_of),
         }
@@ -136,4 +139,9 @@ def origin_columns(file: FileOrigin, offset: int, read_at_us: int, host: str | N
 
 
 def labels_json(labels: dict[str, str]) -> str:
-    return json.dumps(labels, sort_keys=True) if labels else "{}"
+    return _as_json(tuple(labels.items())) if labels else "{}"
+
+
+@lru_cache(4096)
+def _as_json(pairs: tuple[tuple[str, str], ...]) -> str:
+    return json.dumps(dict(pairs), sort_keys=True)
