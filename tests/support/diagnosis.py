@@ -101,7 +101,7 @@ def put_job(store, job, comms=None, *, start_s=0, step_s=1.0, own_s=0.7, size=SI
         "started_at": at(start_s),
         "ended_at": at(start_s + 60),
     }
-    put(store, "jobs", row | extent | facts)
+    put(store, "jobs", row | extent | {"late_records": 0} | facts)
 
 
 def late(host, pid=100, gpu_hours_lost=1.0, **more):

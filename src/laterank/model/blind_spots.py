@@ -13,8 +13,8 @@ BLIND_SPOTS: dict[str, str] = {
         "computation. Use the plugin of NCCL 2.30 or later, with NCCL_INSPECTOR_REQUIRE_KERNEL_TIMING=0."
     ),
     "missing_ranks": (
-        "Some ranks have no records, or theirs stop before the others', so a fault there could hide. Collect "
-        "the files of every node, and check that each has a running agent."
+        "Some ranks have no scored records, or theirs stop early, so a fault there could hide, and waiting "
+        "for them counts as transfer time. Check that each node's files are collected, by a running agent."
     ),
     "lost_records": (
         "The plugin lost many of its records, so a small fault could hide. Use the settings of `laterank env "

@@ -228,3 +228,12 @@ def test_the_last_answer_has_the_onset_and_the_chain(store, diagnose):
         "Since 2026-03-02 10:00:00 UTC.",
         ["n1 pid 100 holds up 3 peers in AllReduce on 1c0, for 30% of the time."],
     )
+
+
+def test_a_node_that_shipped_late_is_mentioned_and_its_absence_does_not_pass_for_transfers(store, diagnose):
+    put_job(store, "whole", incident=late("n2"))
+    put_job(store, "partial", incident=late("n2"), blind_spots=["missing_ranks"], late_records=1760)
+    whole, partial = (" ".join(diagnose(job).split()) for job in ("whole", "partial"))
+    assert "30% transfers, 0% waiting" in whole and "too late" not in whole
+    assert "70% own time, 30% transfers and waiting, which missing ranks blur" in partial
+    assert "1,760 records that came too late" in partial

@@ -105,6 +105,8 @@ def _split(case: Case) -> str:
     time = (case.comparison and case.comparison.now) or split(shares, shares.step_us or 1)
     cycle = f"A cycle takes {duration(time.step_us / 1e6)}" if shares.step_us else "Its time divides into"
     own, transfers, waiting = (part / time.step_us for part in (time.own_us, time.transfer_us, time.wait_us))
+    if "missing_ranks" in case.attempt.blind_spots:
+        return f"{cycle}: {own:.0%} own time, {1 - own:.0%} transfers and waiting, which missing ranks blur."
     return f"{cycle}: {own:.0%} own time, {transfers:.0%} transfers, {waiting:.0%} waiting."
 
 

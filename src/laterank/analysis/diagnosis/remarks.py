@@ -100,6 +100,11 @@ def _limits(case: Case, cases: Sequence[Case]) -> list[str]:
             "of the time. The GPU-hours count only the part that is certain."
         )
     found += [text for text in explained(attempt.blind_spots) if text != attempt.missing]
+    if attempt.late_records:
+        unscored = f"Its figures leave out {counted(attempt.late_records, 'record')} that came too late"
+        again = "To have it judged as a whole, run `laterank diagnose` on the files of all its nodes."
+        is_implausible = case.facts.logged("implausible")
+        found.append(f"{unscored} or cannot be true." if is_implausible else f"{unscored}. {again}")
     timed = case.cause.verdict != "insufficient_data" and not case.cause.has_stopped
     if timed and (attempt.coverage or 1) < _LOW_COVERAGE and "lost_records" not in attempt.blind_spots:
         found.append(f"Only {attempt.coverage:.0%} of its records were seen, so a small fault could hide.")

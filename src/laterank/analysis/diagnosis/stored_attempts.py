@@ -54,6 +54,7 @@ ALWAYS = Span()
 
 
 class Attempt(StoredAttempt):
+    late_records: int
     # The gravest comes first.
     incidents: list[StoredIncident]
     # By incident, where other jobs say more than its own. The incidents above have been changed to match.
@@ -81,7 +82,7 @@ def find_attempts(store: Store, span: Span, jobs: Sequence[str] | None = None) -
     of_job = "1" if jobs is None else "job IN {jobs:Array(String)}"
     parameters = span.parameters | {"jobs": list(jobs or ())}
     rows = store.rows(
-        f"""SELECT {ATTEMPT_COLUMNS} FROM jobs
+        f"""SELECT {ATTEMPT_COLUMNS}, late_records FROM jobs
         WHERE {of_job} AND coalesce(started_at, updated_at) < {UNTIL}
             AND ({LAST_ACTIVE} >= {SINCE} OR (ended_at IS NULL AND verdict = 'stalled'))
         ORDER BY started_at, attempt""",
