@@ -81,6 +81,8 @@ class JobFacts(msgspec.Struct, omit_defaults=True):
     log_summaries: list[LogSummary] = msgspec.field(default_factory=list, name="sightings")
     timeouts: list[Timeout] = []
     late_records: int = 0
+    # Processes with records that were not believed, each with the cause.
+    unscored: list[tuple[tuple[str, int], str]] = []
     hang_facts: list[Fact] = []
     # Each a laterank.model.ras_report.RasReport, as JSON.
     ras_reports: list[bytes] = []

@@ -11,6 +11,7 @@ from laterank.model.hang_facts import Fact, Group
 from laterank.stream.hangs.dossier import outlived
 from laterank.stream.hangs.reasoning import explain
 from laterank.stream.judge import hang_evidence
+from laterank.stream.judge.attempt import Attempt
 from laterank.stream.judge.incident_tracker import IncidentTracker, Moment
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.life import Life, Signal
@@ -43,6 +44,19 @@ class Aftermath(msgspec.Struct):
         named = {fact.who.pid for fact in reports if not isinstance(fact, Group)} - {None}
         return clock_ms - self.ended_ms < KEPT_MS and (not pids or named <= pids)
 
+    def join(self, logs: dict[Process, Logged], running: Sequence[Attempt], results: Results) -> None:
+        """Its debug logs and its records may come in turn, with the job's end between them."""
+        if self.layout and not running:
+            for process in [process for process in logs if _is_in(logs[process], self.layout)]:
+                self.logs[process] = logs.pop(process)
+        # A hang that only the logs show keeps its row.
+        elif not self.layout and self.row.get("verdict") == "insufficient_data":
+            for attempt in running:
+                if any(_is_in(each, attempt.layout) for each in self.logs.values()):
+                    self.row["version"] += 1
+                    results.add_job(self.row | {"merged_into": attempt.id})
+                    return
+
     def add(self, reports: Sequence[Fact], results: Results) -> None:
         """Rewrites the attempt's row and incident, if the reports change them."""
         self.reports += reports
@@ -70,6 +84,10 @@ class Aftermath(msgspec.Struct):
         self.row["version"] += 1
         results.add_job(dict(self.row))
         results.add_incidents(incidents, self.row["version"])
+
+
+def _is_in(logged: Logged, layout: Layout) -> bool:
+    return any(comm in layout.members for comm, _ in logged.members)
 
 
 def kept(aftermaths: dict[str, Aftermath], clock_ms: int) -> dict[str, Aftermath]:

@@ -33,6 +33,7 @@ from laterank.stream.judge.life import Signal
 from laterank.stream.judge.log_attempts import LogAttempts, News
 from laterank.stream.judge.logged import Logged, Process
 from laterank.stream.judge.results import Results
+from laterank.stream.judge.unscored import Unscored
 from laterank.stream.match.collectives import SUMS, with_all_sums
 from laterank.stream.progress import NO_RECORDS_US, FutureGuard
 from laterank.stream.stage_options import StageOptions
@@ -63,6 +64,7 @@ class Job(msgspec.Struct):
     # When the latest report of trouble came.
     reported_ms: int = 0
     late_records: int = 0
+    unscored: Unscored = msgspec.field(default_factory=Unscored)
     frozen: FrozenCounts = msgspec.field(default_factory=FrozenCounts)
     # The attempt that ended last.
     aftermath: Aftermath | None = None
@@ -80,6 +82,7 @@ class Job(msgspec.Struct):
             return
         for job_facts in JobFacts.from_arrow(table):
             self.attempts.announce(job_facts.series)
+            self.unscored.add(job_facts.unscored)
             self.liveness_reports += job_facts.liveness_reports
             facts = [*job_facts.hang_facts, *map(hang_evidence.from_old_timeout, job_facts.timeouts)]
             hang_evidence.receive(facts, self.dossier, self.logs)
@@ -102,6 +105,7 @@ class Job(msgspec.Struct):
         ended = progress.event_us == END_US
         self.late_records += self.future.drop(self.backlogs.values(), progress, clock_ms)
         self._judge_windows(progress.event_us, options, results)
+        self.unscored.report(self.attempts.job, clock_ms, results)
         running = self.attempts.running
         if running and self.late_records:
             max(running, key=lambda attempt: attempt.last_us).late_records += self.late_records
@@ -144,6 +148,7 @@ class Job(msgspec.Struct):
             life, incidents, ending, moment, clock_ms, logs, reports, layout, dict(row)
         )
         self.dossier.discard(reports)
+        self.unscored.forget(attempt)
         written = self.log_attempts.written.items()
         self.log_attempts.written = {name: at for name, at in written if at.process not in layout.processes}
 
@@ -173,6 +178,7 @@ class Job(msgspec.Struct):
         """Reports that no new attempt comes with are about the one that has ended."""
         if self.aftermath is None:
             return
+        self.aftermath.join(self.logs, self.attempts.running, results)
         reports = list(self.dossier.facts.values())
         has_begun = self.attempts.running or any(each.members for each in self.logs.values())
         if has_begun or not self.aftermath.is_meant_by(reports, clock_ms):
@@ -231,8 +237,9 @@ class Job(msgspec.Struct):
         for start, last in zip(runs.starts.tolist(), runs.lasts.tolist(), strict=True):
             start_us = int(rows["window"][start])
             bounds = np.searchsorted(fastest["window"], [start_us, start_us + 1]) if fastest else (0, 0)
-            window = take(rows, slice(start, last + 1))
-            self._judge_window(window, take(fastest, slice(*bounds)), start_us, options, results)
+            window = self.unscored.sift(take(rows, slice(start, last + 1)), self.attempts, options)
+            if length(window):
+                self._judge_window(window, take(fastest, slice(*bounds)), start_us, options, results)
         results.flush_windows()
         self.attempts.release_forgotten(start_us, self.backlogs["windows"])
 
@@ -242,7 +249,7 @@ class Job(msgspec.Struct):
         owners, numbers = self.attempts.find(rows["series"])
         if owners.min() < 0:
             results.flush_windows()
-            if self.log_attempts.written:
+            if self.log_attempts.written or self.aftermath:
                 self.logs_changed_ms = 0  # An attempt known from its logs may now have records.
             for attempt in self.attempts.admit(rows["series"], rows["first_us"], start_us):
                 attempt.signal("exit")
@@ -266,11 +273,13 @@ class Job(msgspec.Struct):
                 ]
                 attempt.scorer.has_siblings = bool(siblings) or any(
                     series.place.host != attempt.layout.series[0].place.host
+                    and series.comm not in attempt.layout.members
                     for series in self.attempts.announced.values()
                 )
                 attempt.judge(
                     own_rows, transfers.get(owner, {}), start_us + options.window_us, siblings, options
                 )
+                self.unscored.explain(attempt, self.attempts)
                 results.add_window(attempt, own_rows, transfers.get(owner, {}))
                 if len(ended := attempt.ended_series(options)):
                     results.flush_windows()

@@ -90,8 +90,10 @@ class LogAttempts(msgspec.Struct):
             reports = news.reports.get(name) or news.addresses
             known = Known(self.job, name, own_logs, reports, frozen, view, hang, news.ending, now_us)
             attempt = self.written.setdefault(name, LoggedAttempt(processes[0] if processes else None))
+            # It loses calls as its processes turn up in an attempt with records, and its version must not.
+            version = max(known.calls + len(processes) + self.writes, attempt.row.get("version", 0) + 1)
             aftermath = attempt.update(known)
-            attempt.row["version"] = version = known.calls + len(processes) + self.writes
+            attempt.row["version"] = version
             results.add_job(dict(attempt.row))
             results.rosters[name] = partial(_roster, own_logs, attempt.row)
             results.add_incidents(attempt.incidents, version)

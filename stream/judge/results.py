@@ -157,6 +157,9 @@ class Results:
     def add_job(self, row: dict[str, Any]) -> None:
         self._rows["jobs"].append(row)
 
+    def add_event(self, row: dict[str, Any]) -> None:
+        self._rows["events"].append(row)
+
     def add_incidents(self, incidents: IncidentTracker, version: int) -> None:
         latest = {incident.id: incident for incident in map(Incident.model_validate_json, incidents.changed)}
         incidents.changed = []

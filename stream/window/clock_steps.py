@@ -10,7 +10,7 @@ from collections.abc import Collection
 import msgspec
 import numpy as np
 
-from laterank.formats.limits import LEAST_CLOCK_STEP_US, LONGEST_PAUSE_US, MAX_EXEC_US
+from laterank.formats.limits import LEAST_CLOCK_STEP_US, LONGEST_PAUSE_US, MAX_FIRST_EXEC_US
 from laterank.stream.columns import Array, Columns, Runs, changes
 from laterank.stream.window.series import SeriesTable
 
@@ -131,7 +131,7 @@ def _fate(ts: int, next_us: int | None, last_us: int, is_back: bool, now_us: int
         # A process's first record. Its job may take long to start, and it should not have to wait.
         if next_us is None:
             return WAIT if ts > now_us + LONGEST_PAUSE_US else KEEP
-        return KEEP if -LONGEST_PAUSE_US <= next_us - ts <= MAX_EXEC_US else MISDATED
+        return KEEP if -LONGEST_PAUSE_US <= next_us - ts <= MAX_FIRST_EXEC_US else MISDATED
     if not is_back and ts - last_us <= LONGEST_PAUSE_US:
         return KEEP
     if next_us is None:

@@ -4,6 +4,7 @@ Such a record is still a row of `collectives`. It is counted, and a row of `even
 The limits are in laterank.formats.limits.
 """
 
+import json
 from dataclasses import dataclass, field
 
 import msgspec
@@ -11,27 +12,48 @@ import numpy as np
 
 from laterank.formats import limits
 from laterank.model.wording import duration
-from laterank.stream.columns import Array, Columns, Runs, changes, concat, length, order_by, take
+from laterank.stream.columns import Array, Columns, Runs, changes, concat, key_of, length, order_by, take
 from laterank.stream.job_facts import Place
 from laterank.stream.window.clock_steps import MISDATED, WAIT, ClockSteps
 from laterank.stream.window.series import SeriesTable
 
-_REASONS = {
+REASONS = {
     "time": "their time is far from that of the records around them",
     "seq": "their sequence number is far from those of the records around them",
     "too_long": "their duration is longer than the time since the operation before",
     "too_short": "their duration is 0, or too short for their size",
+    "stranger": "their host, pid or rank is not that of the records around them",
+    # Found by the judge.
+    "ahead": "they are dated long after the other ranks' records of the same collectives. Check the clock",
 }
 # A series whose numbers have jumped before may jump this many times as far.
 _STEP_MARGIN = 16
-_MOST_EVENTS = 1024
+MOST_EVENTS = 1024
+# A rank with a single record is not believed beside a rival with this many.
+_RIVAL_RECORDS = 3
 
 
 @dataclass
 class Findings:
     unscored: int = 0
-    # For `events`: the process, the cause and the message.
-    events: list[tuple[Place, str, str]] = field(default_factory=list)
+    # For `events`: the process, the cause, and a message unless REASONS has it.
+    events: list[tuple[Place, str, str | None]] = field(default_factory=list)
+
+
+def event_row(
+    job: str, place: Place, cause: str, now_us: int, message: str | None = None
+) -> dict[str, object]:
+    # The host stands in for the file, as a part of the row's key.
+    return msgspec.structs.asdict(place) | {
+        "job": job,
+        "kind": "implausible",
+        "message": message or f"Some Inspector records are not scored, because {REASONS[cause]}.",
+        "detail": json.dumps({"cause": cause}),
+        "path": "",
+        "file_id": key_of(place.host),
+        "offset": 0,
+        "read_at": now_us,
+    }
 
 
 class Screen(msgspec.Struct):
@@ -71,6 +93,12 @@ class Screen(msgspec.Struct):
         del records["sizes"]
         return records
 
+    def without_strangers(self, records: Columns, table: SeriesTable, found: Findings) -> Columns:
+        """Takes the records of windows that close. Only now have those around a first record arrived."""
+        if not (strangers := _strangers(np.flatnonzero(table.state["device"] < 0), table)):
+            return records
+        return self._sift("stranger", records, np.isin(records["series"], strangers), None, table, found)
+
     def finish(self, table: SeriesTable, found: Findings) -> None:
         """The job has ended, so nothing will confirm the records that wait."""
         for cause in list(self.waiting):
@@ -97,17 +125,16 @@ class Screen(msgspec.Struct):
     ) -> Columns:
         if wrong.any():
             found.unscored += int(wrong.sum())
-            message = f"Some Inspector records are not scored, because {_REASONS[cause]}."
             for number in np.unique(records["series"][wrong]).tolist():
-                self._report(table.series[number].place, cause, message, found)
+                self._report(table.series[number].place, cause, None, found)
         if waits is not None and waits.any():
             waiting = self.waiting[cause] = take(records, waits)
             waiting["series"] = table.index.keys[waiting["series"]]
             wrong = wrong | waits
         return take(records, ~wrong)
 
-    def _report(self, place: Place, cause: str, message: str, found: Findings) -> None:
-        if (place.host, cause) not in self.reported and len(self.reported) < _MOST_EVENTS:
+    def _report(self, place: Place, cause: str, message: str | None, found: Findings) -> None:
+        if (place.host, cause) not in self.reported and len(self.reported) < MOST_EVENTS:
             self.reported[place.host, cause] = True
             found.events.append((place, cause, message))
 
@@ -165,3 +192,21 @@ def _too_short(records: Columns, table: SeriesTable) -> Array:
         exact = facts["synchronous"] & ~records["cpu_timed"]
         too_short &= (facts["nranks"] > 1) & (exact | (records["exec_us"] == 0))
     return too_short
+
+
+def _strangers(new: Array, table: SeriesTable) -> list[int]:
+    """The series that would add a GPU on the word of one record, where its file has another in that place."""
+    counts, comms = table.state["records"], table.facts["comm"]
+    if not len(lone := new[counts[new] == 1]):
+        return []
+    usual = np.flatnonzero((counts >= _RIVAL_RECORDS) & np.isin(comms, comms[lone]))
+    lone = lone[np.isin(comms[lone], comms[usual])]
+    rivals = [table.series[number] for number in usual] if len(lone) else []
+    members = {(each.process, each.comm, each.rank) for each in rivals}
+    places = {(each.file_id, each.comm, part) for each in rivals for part in (each.process, each.rank)}
+    return [
+        number
+        for number in lone.tolist()
+        if ((each := table.series[number]).process, each.comm, each.rank) not in members
+        and not places.isdisjoint((each.file_id, each.comm, part) for part in (each.process, each.rank))
+    ]

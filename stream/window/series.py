@@ -41,6 +41,7 @@ _SERIES_STATE = {
     # The highest sequence number and time received, which tell a resent record from a new one.
     "high_seq": -1,
     "high_us": -1,
+    "records": 0,
     # For screening.py: of the last record that passed, its sequence number, the time at which it began and
     # its communicator's sizes; and the largest step between sequence numbers.
     "passed_seq": -1,
@@ -185,6 +186,7 @@ class SeriesTable(msgspec.Struct):
             runs, known = self._runs(records)
         for name, column in (("high_seq", "seq"), ("high_us", "ts")):
             self.state[name][known] = np.maximum(self.state[name][known], runs.max(records[column]))
+        self.state["records"][known] += runs.sizes
         return records
 
     @staticmethod

@@ -1,6 +1,5 @@
 """The window stage: sends records on for matching, and sums up each rank's records when a window closes."""
 
-import json
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
@@ -18,13 +17,12 @@ from laterank.stream.columns import (
     Columns,
     Runs,
     changes,
-    key_of,
     length,
     order_by,
     take,
     to_arrow,
 )
-from laterank.stream.job_facts import JOB_FACTS, JobFacts, Place
+from laterank.stream.job_facts import JOB_FACTS, JobFacts
 from laterank.stream.match.collectives import block_of
 from laterank.stream.match.stage import judge_of
 from laterank.stream.progress import FutureGuard, Stopwatch
@@ -32,7 +30,7 @@ from laterank.stream.quarantine import Quarantine
 from laterank.stream.stage_options import StageOptions
 from laterank.stream.stage_protocol import StageWithState
 from laterank.stream.window.launches import follow_launches
-from laterank.stream.window.screening import Findings, Screen
+from laterank.stream.window.screening import Findings, Screen, event_row
 from laterank.stream.window.series import SeriesTable, packed_sizes
 from laterank.stream.window.summaries import summarise
 
@@ -114,11 +112,13 @@ class WindowStage(StageWithState[_State]):
             new_ranks = self._accept(name, tables["collectives"], onward, found)
         if job.progress.event_us == END_US:
             job.screen.finish(job.series_table, found)
-        job_facts.late_records += found.unscored
-        events += (_event(name, *each, self._now_us()) for each in found.events)
         # Summaries go through the match partition with their judge's number, in step with the progress.
         to_judge = onward[judge_of(name, self._partitions)]
-        self._close_windows(name, job, to_judge.tables, job_facts)
+        self._close_windows(name, job, to_judge.tables, job_facts, found)
+        job_facts.late_records += found.unscored
+        for place, cause, message in found.events:
+            events.append(event_row(name, place, cause, self._now_us(), message))
+            job_facts.unscored += [] if message else [((place.host, place.pid), cause)]
         if job_facts:
             to_judge.tables[table_name(JOB_FACTS, name)] = job_facts.to_arrow()
         if progress or new_ranks:
@@ -170,12 +170,15 @@ class WindowStage(StageWithState[_State]):
         for partition in np.flatnonzero(np.bincount(partitions)).tolist():
             yield partition, take(records, partitions == partition)
 
-    def _close_windows(self, name: str, job: _Job, tables: Rows, job_facts: JobFacts) -> None:
+    def _close_windows(
+        self, name: str, job: _Job, tables: Rows, job_facts: JobFacts, found: Findings
+    ) -> None:
         window_us = self._options.window_us
         job_facts.late_records += job.future.drop([job.records], job.progress, self._state.watch.elapsed_ms)
         cut_us = job.progress.event_us // window_us * window_us
         records = job.records.pop_before(cut_us)
-        if not records:
+        records = records and job.screen.without_strangers(records, job.series_table, found)
+        if not length(records):
             return
         records = take(records, order_by(records["series"], records["ts"]))
         records["window"] = records["ts"] // window_us * window_us
@@ -220,20 +223,6 @@ def _columns(table: pa.Table) -> Columns:
         "span_us": np.clip(table["span_us"].fill_null(0).to_numpy(), 0, _LONGEST_US),
         "cpu_timed": _is_cpu_timed(table["timing"]),
         "sizes": packed_sizes(*(table[name].to_numpy().astype(np.int64) for name in ("nranks", "nnodes"))),
-    }
-
-
-def _event(job: str, place: Place, cause: str, message: str, now_us: int) -> dict[str, object]:
-    # The host stands in for the file, as a part of the row's key.
-    return msgspec.structs.asdict(place) | {
-        "job": job,
-        "kind": "implausible",
-        "message": message,
-        "detail": json.dumps({"cause": cause}),
-        "path": "",
-        "file_id": key_of(place.host),
-        "offset": 0,
-        "read_at": now_us,
     }
 
 

@@ -98,6 +98,57 @@ def test_one_record_cannot_make_the_job_larger(at, comm, undisturbed):
     assert_alike(judged(by_rank), undisturbed[read_finished])
 
 
+@pytest.mark.parametrize("at", [FIRST, INSIDE, LAST])
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [(("metadata", "pid"), 7), (("metadata", "hostname"), "other"), (("header", "rank"), 0)],
+)
+def test_one_record_cannot_add_a_gpu(at, field, value, undisturbed):
+    by_rank = job_records(SECONDS, RANK_0_LATE)
+    change([by_rank[1][at]], field, lambda _: value)
+    views = judged(by_rank)
+    assert_alike(views, undisturbed[read_finished])
+    assert len(views["members"]) == 4 and views["jobs"][0]["late_records"] == 1
+    assert [cause for _, cause in causes(views)] == ["stranger"]
+
+
+@pytest.mark.parametrize(
+    ("since", "step_us"), [(LAST, 540 * 10**6), (LAST - 1, 73 * YEAR_US), (80, 3600 * 10**6)]
+)
+def test_a_clock_that_is_set_forward_does_not_lengthen_the_job(since, step_us, tmp_path):
+    by_rank = job_records(SECONDS, RANK_0_LATE)
+    change(by_rank[1][since:], TIME, lambda ts: ts + step_us)
+    views = read_finished(tmp_path, by_rank)
+    del by_rank[1][since:]
+    assert_alike(views, judged(by_rank))
+    assert views.closed_until_s() == SECONDS and views["jobs"][0]["late_records"] == LAST + 1 - since
+    assert causes(views) == [("host1", "ahead")]
+
+
+def test_nor_does_one_that_is_set_forward_long_before_the_end():
+    by_rank = job_records(120)
+    change(by_rank[1][50:], TIME, lambda ts: ts + 90 * 10**6)
+    views = judged(by_rank)
+    assert views.closed_until_s() < 132
+    assert views["jobs"][0]["missing"].startswith("Records of host1 are not scored, because they are dated")
+
+
+def test_a_file_whose_records_are_days_apart_is_like_a_missing_one(tmp_path):
+    by_rank = job_records(SECONDS, RANK_0_LATE)
+    for day, each in enumerate(by_rank[1]):
+        change([each], TIME, lambda ts, day=day: ts + day * DAY_US)
+    views = read_finished(tmp_path / "with", by_rank)
+    del by_rank[1]
+    assert figures(views) == figures(read_finished(tmp_path / "without", by_rank))
+    assert views.closed_until_s() == SECONDS and views["jobs"][0]["verdict"] == "late_rank"
+
+
+def test_a_rank_that_dumps_its_last_records_only_after_a_suspension_loses_none():
+    by_rank = job_records(40, RANK_0_LATE, (20, 3600))
+    change(by_rank[1][98:100], TIME, lambda _: START_US + 3620 * 10**6)
+    assert judged(by_rank)["jobs"][0]["late_records"] == 0
+
+
 def test_a_first_number_far_behind_does_not_lower_the_coverage():
     by_rank = job_records(SECONDS)
     change(by_rank[1][:1], SEQ, lambda _: 0)
@@ -116,6 +167,9 @@ def test_a_rank_that_could_not_be_timed_is_not_paged():
     views = judged(by_rank)
     assert (views.pages(), views["jobs"][0]["verdict"]) == ([], "insufficient_data")
     assert causes(views) == [("host1", "too_short")]
+    assert views["jobs"][0]["missing"].startswith(
+        "Records of host1 are not scored, because their duration is 0"
+    )
 
 
 @pytest.mark.parametrize("at_s", [4, 20])
