@@ -18,6 +18,9 @@ from laterank.stream.progress import NO_RECORDS_US
 from laterank.stream.quarantine import Quarantine
 from laterank.stream.stage_protocol import StageWithState
 
+# Every match partition hears of a job within this much pipeline time of the others.
+_SAME_NEWS_MS = 60_000
+
 
 class _State(msgspec.Struct):
     jobs: dict[str, Job] = {}
@@ -25,6 +28,9 @@ class _State(msgspec.Struct):
     # Of the jobs that have just ended.
     aftermaths: dict[str, Aftermath] = {}
     closed: ClosedAttempts = msgspec.field(default_factory=ClosedAttempts)
+    # Each match partition's latest clock, and since when some have not reported a job that the rest ended.
+    clocks_ms: dict[int, int] = {}
+    half_ended_ms: dict[str, int] = {}
 
 
 class JudgeStage(StageWithState[_State]):
@@ -36,7 +42,8 @@ class JudgeStage(StageWithState[_State]):
         state.aftermaths = kept(state.aftermaths, clock_ms)
         state.closed.forget_old(clock_ms)
         rows: list[Rows] = []
-        for name, tables in tables_by_job(batch).items():
+        state.clocks_ms[batch.sender] = clock_ms
+        for name, tables in (self._end_half_ended() | tables_by_job(batch)).items():
             was_watched = name not in state.quarantine.jobs
             work = partial(self._process_job, name, tables, batch, rows)
             ending = state.quarantine.run(name, work, "judge", clock_ms, batch.progress.jobs.get(name))
@@ -44,6 +51,19 @@ class JudgeStage(StageWithState[_State]):
                 job = state.jobs.pop(name, None)
                 rows.append(closing_rows(name, job, ending.set_aside, clock_ms, self._options))
         return Output(join_rows(rows))
+
+    def _end_half_ended(self) -> dict[str, Rows]:
+        """If one agent starts as another ends, some match partitions end the job twice, and the rest once."""
+        state, ended = self._state, dict[str, Rows]()
+        for name, since_ms in list(state.half_ended_ms.items()):
+            if name not in state.jobs:
+                del state.half_ended_ms[name]
+                continue
+            silent = set(range(self._partitions)) - state.jobs[name].senders.keys()
+            if all(state.clocks_ms.get(sender, 0) > since_ms + _SAME_NEWS_MS for sender in silent):
+                state.jobs[name].senders |= dict.fromkeys(silent, JobProgress(END_US))
+                ended[name] = {}
+        return ended
 
     def _process_job(self, name: str, tables: Rows, batch: Batch, rows: list[Rows]) -> None:
         jobs, clock_ms = self._state.jobs, batch.progress.clock_ms
@@ -54,6 +74,10 @@ class JudgeStage(StageWithState[_State]):
             job.receive(kind, table, clock_ms)
         if name in batch.progress.jobs:
             job.senders[batch.sender] = batch.progress.jobs[name]
+        self._state.half_ended_ms.pop(name, None)
+        is_reopened = job.aftermath is not None and 0 < len(job.senders) < self._partitions
+        if is_reopened and all(sender.event_us == END_US for sender in job.senders.values()):
+            self._state.half_ended_ms[name] = clock_ms
         # Every match partition gets the same progress, so wait for any that has not reported yet.
         # Also wait if only some know of records: the others' sums are still on their way.
         has_records = {sender.event_us < NO_RECORDS_US for sender in job.senders.values()}

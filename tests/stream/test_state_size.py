@@ -1,7 +1,10 @@
 """What a worker remembers levels off, while jobs and communicators come and go."""
 
+import pytest
+
 from laterank.formats.columnar.cache import Cache
 from laterank.stream.decode.decoder import Decoder
+from laterank.stream.match.stage import judge_of
 from tests.support.formats import frames_of, info, init
 from tests.support.stages import Partitioned, frame, record
 
@@ -35,3 +38,19 @@ def test_the_decoders_cache_keeps_what_is_in_use_and_forgets_the_rest():
     for keys in [[b"lasting", b"ended"], *[[b"lasting"]] * 600, [b"ended"]]:
         assert cache.look_up(keys, lambda at, keys=keys: validated.append(keys[at]) or keys[at]) == keys
     assert validated == [b"lasting", b"ended", b"ended"]
+
+
+@pytest.mark.parametrize("seed", [0, 16])
+def test_a_job_whose_last_agent_starts_as_the_first_ends_is_counted_whole_and_forgotten(seed):
+    """With these seeds, one match partition ends the job a second time after the judge has closed it."""
+    fleet = Partitioned(2, seed=seed, source_timeout_s=2)
+    first, last = ([record(rank, seq, seq / 5, 1000) for seq in range(3)] for rank in (0, 1))
+    frames = [*5 * [{0: [frame("a", first, 1)]}], {0: [frame("a")], 1: [frame("b", last)]}, *8 * [None]]
+    for at_s, each in enumerate(frames):
+        fleet.tick(at_s, each)
+    assert fleet.judged_jobs() == ["job"]
+    other = next(name for name in "abcdef" if judge_of(name, 2) == judge_of("job", 2))
+    for at_s in range(100, 104):
+        fleet.tick(at_s, {0: [frame("a", [], at_s, job=other)]})
+    assert fleet.judged_jobs() == [other]
+    assert [job["records"] + job["late_records"] for job in fleet.views["jobs"]] == [6]

@@ -131,6 +131,10 @@ class Partitioned:
     def state_bytes(self):
         return sum(len(stage.snapshot()) for stage in self._stages.values())
 
+    def judged_jobs(self):
+        """Those of which a judge holds state."""
+        return [job for number in range(self._count) for job in self._stages[JudgeStage, number]._state.jobs]
+
     def _call(self, kind, number, batch):
         if self._random.random() < self._restart_share:
             snapshot = self._stages[kind, number].snapshot()
