@@ -1,13 +1,14 @@
 """What RAS, NVML and Flight Recorder would show of a simulated job, by its kernels' dependencies."""
 
 from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from laterank.producers.simulator.cluster import Cluster, Floats
-from laterank.producers.simulator.engine import Engine, Step
+from laterank.producers.simulator.engine import Clocks, Engine, Step
 from laterank.producers.simulator.program import OPS, SEND
 from laterank.producers.simulator.spec import JobSpec
 from tests.support.hangs import dump, entry
@@ -32,6 +33,25 @@ class _StopsAt(Engine):
         return self._launched
 
 
+class StuckKernel(Engine):
+    """The culprit's CPU goes on launching, but the computation before one of its operations never ends."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster)
+        slots = np.flatnonzero(self.program.slot_gpu == self.culprits[0])
+        self.slot = int(slots[super().launched_before_stall(len(slots))])
+
+    def launched_before_stall(self, slots: int) -> int:
+        return slots
+
+    def run(self, number: int, before: Clocks, culprits: Sequence[int] | None) -> Step:
+        usual_s = self._work_s[self.slot]
+        self._work_s[self.slot] = np.inf if culprits else usual_s
+        step = super().run(number, before, culprits)
+        self._work_s[self.slot] = usual_s
+        return step
+
+
 class SimulatedJob:
     def __init__(self, spec: JobSpec, synchronous: bool, engine: Engine | None = None) -> None:
         """A synchronous CPU waits for each operation, as pipelines do. Otherwise it launches a step ahead."""
@@ -41,7 +61,13 @@ class SimulatedJob:
         self._launched_s = np.array([self._launches_s(step) for step in self._steps])
 
     def _launches_s(self, step: Step) -> Floats:
-        return step.started_s if self._synchronous else step.enqueued_s
+        return self._reached_s(step) if self._synchronous else step.enqueued_s
+
+    def _reached_s(self, step: Step) -> Floats:
+        """When each operation starts. One that is behind an endless computation only gets enqueued."""
+        if not (step.faulty and isinstance(self.engine, StuckKernel)):
+            return step.started_s
+        return np.where(self._program.slot == self.engine.slot, step.enqueued_s, step.started_s)
 
     @property
     def stopped_s(self) -> float:
@@ -93,7 +119,10 @@ class SimulatedJob:
         return RasJob(gpus, comms)
 
     def nvml(self, gpus: range, at_s: float) -> Nvml:
-        """One node's NVML. A GPU is busy while it computes, or has a kernel of NCCL that has not ended."""
+        """One node's NVML. A GPU is busy while it computes, or has a kernel of NCCL that has not ended.
+
+        An endless computation leaves the memory alone, and so looks just like a kernel that waits.
+        """
         rates = []
         for gpu in gpus:
             computes_from, starts, stops = (
@@ -107,7 +136,7 @@ class SimulatedJob:
     @cached_property
     def _spans(self) -> list[list[Floats]]:
         """By GPU, each sorted: when the computation before each operation began, and its starts and stops."""
-        started_s = np.array([step.started_s for step in self._steps])
+        started_s = np.array([self._reached_s(step) for step in self._steps])
         stopped_s = np.array([step.stopped_s for step in self._steps])
         times_s = started_s - self.engine._work_s[self._program.slot], started_s, stopped_s
         owns = (self._program.gpu == gpu for gpu in range(self.engine.spec.gpus))

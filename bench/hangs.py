@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from bench.accuracy_jobs import Job, as_flags, scenario
-from bench.hang_sources import SimulatedJob
+from bench.hang_sources import SimulatedJob, StuckKernel
 from laterank.formats.ras.job_status import JobStatus
 from laterank.formats.ras.reply_parser import parse_reply
 from laterank.local.pipeline import Stages
@@ -26,6 +26,7 @@ from laterank.producers.health.first_rank import has_first_rank
 from laterank.producers.health.gpu_watch import SAMPLE_INTERVAL_S, GpuWatch
 from laterank.producers.health.gpus import read_utilisation
 from laterank.producers.health.ras_watch import INTERVAL_S, RasWatch
+from laterank.producers.simulator.cluster import Cluster
 from laterank.producers.simulator.debug_text import DebugText
 from laterank.producers.simulator.decoded import batches
 from laterank.producers.simulator.spec import JobSpec
@@ -43,8 +44,10 @@ class Source(NamedTuple):
     finds_first_rank: bool = True
     has_records: bool = False
     has_nvml: bool = False
+    has_ras: bool = True
 
 
+RECORDS_ALONE = Source("Inspector alone", as_json, has_records=True, has_ras=False)
 LIVE_SOURCES = (
     Source("RAS, JSON", as_json),
     Source("RAS, text", as_text),
@@ -53,10 +56,14 @@ LIVE_SOURCES = (
     Source("NVML, JSON", as_json, has_nvml=True),
     Source("NVML, text", as_text, has_nvml=True),
     Source("NVML, Inspector", as_json, has_records=True, has_nvml=True),
+    RECORDS_ALONE,
 )
 DUMPS = "Flight Recorder"
+# The culprit stops launching, or its GPU never ends a computation. In the second kind it cannot be told from
+# those that wait for it, so there the only target is that no finding names others without it.
+HANGS = ("stall", "stuck kernel")
 # Seeds below this are for tuning.
-FIRST_HELD_OUT_SEED = 5_000_000
+FIRST_HELD_OUT_SEED = 7_000_000
 LEAST_EXACT, MOST_DELAY_S = 0.95, 60
 # How long a hung job is watched, and a finished one before its port closes.
 _WATCHED_S = 170
@@ -127,7 +134,7 @@ def _readings(job: SimulatedJob, until_s: float) -> Iterator[tuple[int, list[Gpu
 def _news(job: SimulatedJob, source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
     """What the agents add to their watermarks, in order of time."""
     until_s = job.stopped_s + _WATCHED_S
-    reports = ((each.asked_at_us, {"ras": each}) for each in _reports(job, source, until_s))
+    reports = ((each.asked_at_us, {"ras": each}) for each in _reports(job, source, until_s * source.has_ras))
     readings = ((at_us, {"gpus": each}) for at_us, each in _readings(job, until_s * source.has_nvml))
     return heapq.merge(reports, readings, key=lambda each: each[0])
 
@@ -210,22 +217,27 @@ def _culprits(job: SimulatedJob) -> set[int]:
 
 
 def trial(group: str, seed: int, sources: Sequence[Source]) -> list[Outcome]:
-    """`group` is "stall", "harmless" or "lone pause"."""
-    spec = scenario(Job("stall" if group == "stall" else "harmless", "env", seed)).spec
+    """`group` is one of HANGS, "harmless" or "lone pause"."""
+    spec = scenario(Job("stall" if group in HANGS else "harmless", "env", seed)).spec
     if spec.gpus > _MOST_GPUS:
         return []
     if group == "lone pause":
         pause_s = random.Random(seed).uniform(*_LONE_PAUSE_S)
         pauses = {"disturbances": ["rank0_checkpoints"], "pause_s": pause_s}
         spec = JobSpec(**spec.model_dump() | pauses | {"duration_s": 1.5 * spec.pause_every_s + pause_s})
-    job = SimulatedJob(spec, synchronous=seed % 2 == 1)
+    job = SimulatedJob(spec, seed % 2 == 1, StuckKernel(Cluster(spec)) if group == "stuck kernel" else None)
     logs, found = list(frames_of(b"".join(_openings(job)))), []
     for source in sources:
         outcome = _watch(job, logs, source)
-        if group == "stall" and outcome.suspects != outcome.culprits and not source.has_nvml:
+        if (
+            group == "stall"
+            and outcome.suspects != outcome.culprits
+            and source.has_ras
+            and not source.has_nvml
+        ):
             outcome = outcome._replace(has_twin=job.has_twin(in_records=source.has_records))
         found.append(outcome)
-    return found + ([_from_dumps(job, logs)] if group == "stall" else [])
+    return found + ([_from_dumps(job, logs)] if group in HANGS else [])
 
 
 def layout_of(spec: JobSpec) -> str:
@@ -242,11 +254,10 @@ def _in_time(delays_s: Sequence[float | None]) -> int:
     return sum(delay_s is not None and delay_s <= MOST_DELAY_S for delay_s in delays_s)
 
 
-def _print_hangs(source: str, own: list[Outcome]) -> bool:
+def _print_hangs(group: str, source: str, own: list[Outcome]) -> bool:
     """Returns whether the targets are met."""
-    print(
-        f"\n{source:16}exact           named in time  paged in time  among more  wrong  nobody  no incident"
-    )
+    print(f"\n{source}, {group}")
+    print(f"{'':16}exact           named in time  paged in time  among more  wrong  nobody  no incident")
     for layout in [*sorted({layout_of(each.spec) for each in own}), "all"]:
         rows = [each for each in own if layout in ("all", layout_of(each.spec))]
         exact = [each for each in rows if each.suspects == each.culprits]
@@ -269,12 +280,13 @@ def _print_hangs(source: str, own: list[Outcome]) -> bool:
         print(f"  in {twins} of the {len(missed)} misses, another rank's stop leaves the very same evidence")
     if unpaged := Counter(each.standing for each in own if each.paged_s is None):
         print(f"  the state and verdict of those that did not page: {dict(unpaged)}")
-    return timely >= LEAST_EXACT * len(own)
+    must_be_exact = group == "stall" and source != RECORDS_ALONE.name
+    return not wrong and (timely >= LEAST_EXACT * len(own) or not must_be_exact)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.hangs", description=__doc__)
-    parser.add_argument("--count", type=int, default=120, help="how many hung jobs (default: 120)")
+    parser.add_argument("--count", type=int, default=120, help="how many hangs of each kind (default: 120)")
     parser.add_argument("--harmless", type=int, default=80, help="how many harmless jobs (default: 80)")
     parser.add_argument("--lone", type=int, default=30, help="how many in which rank 0 pauses (default: 30)")
     parser.add_argument("--source", default="", help="only the live sources whose names hold this")
@@ -287,15 +299,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     sources = [source for source in LIVE_SOURCES if options.source in source.name]
     met = True
     for group, count in (
-        ("stall", options.count),
+        *((kind, options.count) for kind in HANGS),
         ("harmless", options.harmless),
         ("lone pause", options.lone),
     ):
         outcomes = [each for seed in range(first, first + count) for each in trial(group, seed, sources)]
         for name in dict.fromkeys(each.source for each in outcomes):
             own = [each for each in outcomes if each.source == name]
-            if group == "stall":
-                met &= _print_hangs(name, own)
+            if group in HANGS:
+                met &= _print_hangs(group, name, own)
                 wrong = [each for each in own if each.suspects != each.culprits]
             else:
                 wrong = [each for each in own if each.paged_s is not None]

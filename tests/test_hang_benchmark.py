@@ -4,9 +4,9 @@ import pytest
 
 from bench.accuracy_jobs import Job, scenario
 from bench.hang_sources import SimulatedJob
-from bench.hangs import LIVE_SOURCES, MOST_DELAY_S, trial
+from bench.hangs import LIVE_SOURCES, MOST_DELAY_S, RECORDS_ALONE, trial
 
-JSON, TEXT, _, WITH_RECORDS, WITH_NVML, *_ = LIVE_SOURCES
+JSON, TEXT, _, WITH_RECORDS, WITH_NVML, _, WITH_ALL, _ = LIVE_SOURCES
 
 
 @pytest.mark.parametrize("seed", [1, 6, 24, 31, 32])
@@ -22,6 +22,18 @@ def test_a_hang_in_an_all_to_all_is_unknown_to_ras_and_pinned_by_records_or_nvml
     assert (by_nvml.suspects, by_nvml.named_s <= MOST_DELAY_S) == ({3}, True)
     assert by_json.standing == by_text.standing == ("unknown", "insufficient_data")
     assert (by_json.has_twin, by_records.suspects) == (True, {3})
+    assert by_records.named_s <= MOST_DELAY_S < by_records.paged_s
+
+
+@pytest.mark.parametrize(("seed", "suspects"), [(6, {0, 2}), (16, set()), (109, {2, 6, 10, 14})])
+def test_records_name_a_whole_pipeline_or_nobody(seed, suspects):
+    assert trial("stall", seed, [RECORDS_ALONE])[0].suspects == suspects
+
+
+@pytest.mark.parametrize(("seed", "culprit", "suspects"), [(6, 2, {0, 2}), (31, 3, {0, 1, 2, 3})])
+def test_a_gpu_that_is_stuck_in_a_kernel_is_named_among_those_that_wait_for_it(seed, culprit, suspects):
+    outcomes = trial("stuck kernel", seed, [WITH_ALL])
+    assert [(each.culprits, each.suspects) for each in outcomes] == [({culprit}, suspects)] * 2
 
 
 def test_a_hang_that_ras_can_pin_has_no_twin():

@@ -13,6 +13,11 @@ from laterank.stream.hangs.directory import Directory
 from laterank.stream.hangs.explanation import Explanation
 from laterank.stream.hangs.rank_names import names, sentence
 
+_MAY_WAIT_ON_CPU = (
+    "An idle rank may itself wait on the CPU, as in gloo, for one that is stuck in a kernel. "
+    "Its stack shows whether it does."
+)
+
 
 def why_undecided(uses: Sequence[GpuUse], gpus: int) -> str | None:
     """None if a few GPUs idle, and all the others spin."""
@@ -46,6 +51,7 @@ def with_idle_gpus(found: Explanation, uses: Sequence[GpuUse], directory: Direct
     if found.culprits and len(culprits) == len(found.culprits):
         found.details = details
         return found
+    details.append(_MAY_WAIT_ON_CPU)
     summary = sentence(f"{names(culprits or idle)} stopped launching kernels while the other GPUs wait")
     if culprits or not found.culprits:
         return Explanation("stalled", "absent", summary, culprits or idle, details)

@@ -25,7 +25,7 @@ from laterank.stream.hangs.waiting import Waiting
 
 _Kind = TypeVar("_Kind")
 _MAY_BE_PAUSE = "The first rank often saves checkpoints alone, so this pages only after --stall-after-s."
-_BRIEF_BY_GPUS = "RAS's counts are equal, as in a pause, so this pages only after --stall-after-s."
+BRIEF_WITH_EQUAL_COUNTS = "RAS's counts are equal, as in a pause, so this pages only after --stall-after-s."
 _FIRST_BY_GPUS = "This does not page: RAS's counts are equal, and it may be the first rank working alone."
 
 
@@ -89,7 +89,7 @@ def _why_no_page(found: Explanation, directory: Directory, brief: bool) -> str |
     # Without debug logs or records, any process may be the first.
     if not directory.comms or any(map(directory.is_first, found.culprits)):
         return _FIRST_BY_GPUS
-    return _BRIEF_BY_GPUS if brief else None
+    return BRIEF_WITH_EQUAL_COUNTS if brief else None
 
 
 def _neighbours(culprits: list[Rank], directory: Directory) -> list[str]:
@@ -186,7 +186,7 @@ class _Hang:
         }
         fewest = {self._directory.find(lag.who) for lag in self._lags if lag.source == "records"} - victims
         ranks = [rank for rank in fewest if rank]
-        by_records = ranks and sentence(f"{names(ranks)} finished the fewest collectives")
+        by_records = ranks and sentence(f"{names(ranks)} got least far, by Inspector's records")
         return [
             self._by_desync_report(),
             self._by_fault("unresponsive"),

@@ -1,6 +1,6 @@
 """Decides from RAS's counts and the GPUs' states whether a job hangs, and gives them to the reasoning."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Literal
@@ -76,13 +76,15 @@ class FrozenCounts(msgspec.Struct, dict=True):
         self.__dict__.clear()
         return self.answered_us > self.still_since_us or before != (self.document, bool(self.moved_us), False)
 
-    def add_gpu(self, document: bytes, clock_ms: int) -> None:
+    def add_gpu(self, document: bytes, clock_ms: int) -> bool:
+        """Returns whether it ends a hang."""
         new = GpuReading.model_validate_json(document)
         who, when = Who(None, new.host, new.pid), When(clock_ms * 1000)
         self.gpus[new.host, new.pid] = GpuUse(who, when, new.state, new.held_us, new.has_worked)
         # Where all work is uncounted, only this shows that the job goes on. One such sample may be an abort.
-        if new.state == "working" and new.held_us and not self.report:
-            self.was_stall = False
+        ends_hang = bool(self.was_stall and new.state == "working" and new.held_us and not self.report)
+        self.was_stall &= not ends_hang
+        return ends_hang
 
     def drop_stale_gpus(self, clock_ms: int) -> None:
         """Those of a hang stay, because an agent that falls silent has not ended it."""
@@ -104,6 +106,13 @@ class FrozenCounts(msgspec.Struct, dict=True):
             return None
         held_us = min(still_us, *(use.held_us for use in self.gpus.values()))
         return self.even_report.model_copy(update={"frozen_us": held_us}) if held_us >= patience_us else None
+
+    def may_hang_uncounted(self, options: StageOptions, step_us: float) -> bool:
+        """The counts are equal and stand still, and no GPU's state speaks against a hang in Send or Recv."""
+        states = Counter(use.state for use in self.gpus.values())
+        is_still = self.answered_us - self.still_since_us >= self._patience_us(options, step_us)
+        gpus_wait = not states["working"] and states["idle"] <= states["spinning"]
+        return is_still and not self.report and gpus_wait
 
     @property
     def gpus_undecided(self) -> str | None:

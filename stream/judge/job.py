@@ -90,7 +90,8 @@ class Job(msgspec.Struct):
                 self.reported_ms = clock_ms
             self.late_records += job_facts.late_records
             for document in job_facts.gpu_readings:
-                self.frozen.add_gpu(document, clock_ms)
+                if self.frozen.add_gpu(document, clock_ms) and not self.attempts.running:
+                    self.logs_changed_ms = 0
             for document in job_facts.ras_reports:
                 self.frozen.drop_stale_gpus(clock_ms)
                 if self.frozen.add(document) and not self.attempts.running:

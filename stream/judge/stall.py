@@ -4,11 +4,10 @@ import msgspec
 import numpy as np
 
 from laterank.model.hang_facts import Fact, Fault, Lag, When
-from laterank.stream.columns import Array, distinct
 from laterank.stream.hangs.chronology import time_near
 from laterank.stream.hangs.dossier import outlived
 from laterank.stream.hangs.explanation import Explanation
-from laterank.stream.hangs.reasoning import explain
+from laterank.stream.hangs.reasoning import BRIEF_WITH_EQUAL_COUNTS, explain
 from laterank.stream.judge.attempt_state import AttemptState
 from laterank.stream.judge.detector import (
     CaughtUp,
@@ -18,8 +17,9 @@ from laterank.stream.judge.detector import (
     TroubleReported,
     WindowClosed,
 )
+from laterank.stream.judge.frozen_counts import FrozenCounts
 from laterank.stream.judge.hang_evidence import finding_of, report, whos_of
-from laterank.stream.judge.layout import Layout
+from laterank.stream.judge.laggards import furthest_behind
 from laterank.stream.judge.life import CAUSE
 from laterank.stream.judge.pauses import Pause, Pauses
 from laterank.stream.stage_options import StageOptions
@@ -34,6 +34,8 @@ _SURELY_RUNNING_US = 60_000_000
 _LEAST_SILENCE_US = 15_000_000
 # RAS is asked several times in this time.
 _MOVED_LATELY_US = 30_000_000
+# A rank also seems to be behind if its last records were lost.
+_LEAST_COVERAGE = 0.99
 
 
 class Stall(Detector):
@@ -46,8 +48,8 @@ class Stall(Detector):
     resumed_us: int | None = None
     # The open incident has yet to page.
     may_be_pause: bool = False
-    # And only the GPUs' states have shown it, so it may yet count as one of the job's usual pauses.
-    by_gpus: bool = False
+    # And RAS's counts are equal, so it may yet count as one of the job's usual pauses.
+    counts_are_equal: bool = msgspec.field(default=False, name="by_gpus")
 
     def review(self, attempt: AttemptState, event: Event, options: StageOptions) -> None:
         match event:
@@ -65,7 +67,7 @@ class Stall(Detector):
         if length_us > options.window_us and attempt.liveness.suspended_us <= attempt.last_us:
             # Nobody watched a long pause in a finished file, but it would have been a stall.
             was_stall = length_us >= self._patience_us(attempt, options)
-            was_stall |= attempt.life.is_stopped and not self.by_gpus
+            was_stall |= attempt.life.is_stopped and not self.counts_are_equal
             self.pauses.add(Pause(attempt.last_us, first_us, was_stall))
         if attempt.life.is_stopped and self.resumed_us is None and first_us > self.stopped_us:
             self.resumed_us = first_us
@@ -115,14 +117,29 @@ class Stall(Detector):
             self._declare_hang(attempt, event.facts(), event.watermark_us, brief=is_brief)
         elif is_due:
             self._declare_hang(attempt, event.facts(), due_us)
-        elif attempt.life.state == "hung" and self.by_gpus:
+        elif attempt.life.state == "hung" and self.counts_are_equal:
             self._charge(attempt, event)
         elif frozen and frozen.gpu_hang(options, attempt.scorer.step_us):
             # The page is left to the records' silence, which knows the job's usual pauses.
             self._declare_hang(attempt, event.facts(), event.watermark_us, brief=True, by_gpus=True)
+        elif frozen and self._stopped_unevenly(attempt, frozen, silent_us, options):
+            self._declare_hang(attempt, event.facts(), event.watermark_us, by_records=True)
         elif event.watermark_us >= due_us + options.source_timeout_s * 1e6:
             attempt.missing = "The records have stopped, and no agent sees the job hang or end."
             attempt.signal("lost", due_us)
+
+    def _stopped_unevenly(
+        self, attempt: AttemptState, frozen: FrozenCounts, silent_us: int, options: StageOptions
+    ) -> bool:
+        """A pause comes between two steps, where all ranks have got equally far."""
+        activity, step_us = attempt.activity, attempt.scorer.step_us
+        return (
+            step_us > 0
+            and silent_us >= self.pauses.patience_us(max(options.frozen_after_s * 1e6, 3 * step_us))
+            and frozen.may_hang_uncounted(options, step_us)
+            and activity.coverage(attempt.layout) >= _LEAST_COVERAGE
+            and bool(furthest_behind(attempt.layout, activity.series["last_seq"]))
+        )
 
     def _charge(self, attempt: AttemptState, event: CaughtUp) -> None:
         """A hang costs GPU time for as long as the processes are seen to live."""
@@ -142,13 +159,17 @@ class Stall(Detector):
         now_us: int,
         brief: bool = False,
         by_gpus: bool = False,
+        by_records: bool = False,
     ) -> None:
         if found := _explain(attempt, facts, stalled=True, brief=brief, by_gpus=by_gpus):
             # A death that leaves the others waiting has not ended the job, and somebody must.
             found.verdict = "stalled"
+            if by_records:
+                found.may_be_pause = True
+                found.details.append(BRIEF_WITH_EQUAL_COUNTS)
             _report(attempt, found, attempt.last_us, now_us)
             self.stopped_us, self.resumed_us, self.may_be_pause = attempt.last_us, None, found.may_be_pause
-            self.by_gpus = found.by_gpus
+            self.counts_are_equal = found.by_gpus or by_records
 
     def _take_reports(self, attempt: AttemptState, facts: list[Fact]) -> None:
         if not (found := _explain(attempt, facts, stalled=False)):
@@ -164,7 +185,7 @@ class Stall(Detector):
         is_near = 0 < reported_us - attempt.last_us < _LONGEST_TIMEOUT_US
         now_us = reported_us if is_near else attempt.last_us
         _report(attempt, found, attempt.last_us, now_us)
-        self.stopped_us, self.resumed_us, self.by_gpus = now_us + _AFTERMATH_US, None, False
+        self.stopped_us, self.resumed_us, self.counts_are_equal = now_us + _AFTERMATH_US, None, False
 
 
 def _explain(
@@ -187,19 +208,5 @@ def _from_records(attempt: AttemptState, with_exits: bool) -> list[Fact]:
     departed = attempt.liveness.departed(layout)
     exited = np.flatnonzero(attempt.liveness.gpus["exited"] & ~departed & with_exits).tolist()
     facts: list[Fact] = [Fault(whos[gpu], when, "dead") for gpu in exited]
-    fewest = _finished_fewest(layout, attempt.activity.series["last_seq"])
+    fewest = furthest_behind(layout, attempt.activity.series["last_seq"])
     return facts + [Lag(whos[gpu], when, "records") for gpu in fewest if not departed[gpu]]
-
-
-def _finished_fewest(layout: Layout, last_seq: Array) -> list[int]:
-    facts = layout.of_series
-    alike = np.array([hash((each.op, each.nranks, each.nnodes)) for each in layout.series])
-    alike = distinct(alike ^ layout.stage[facts["gpu"]])[1]
-    # Lacking what peers in the same communicator have is the stronger sign.
-    for like in (facts["channel"], alike):
-        furthest = np.zeros(len(like), np.int64)
-        np.maximum.at(furthest, like, last_seq)
-        lag = np.bincount(facts["gpu"], (furthest[like] - last_seq) / (furthest[like] + 1))
-        if lag.max() > 0 and (lag < lag.max()).any():
-            return list(np.flatnonzero(lag == lag.max()).tolist())
-    return []

@@ -35,6 +35,8 @@ class Watched:
 
     def __init__(self, folder, server, **options):
         self.server, self.now_s, self.views = server, folder.stat().st_mtime, Views()
+        # Samples are timed from the start, so that the time of day does not decide when they fall.
+        self._elapsed_s = 0
         options = SourceOptions(**options)
         self.tailer = Tailer([folder], options, follow=True, clock=lambda: self.now_s)
         self.poller = RasPoller(RasClient(*server.server_address), options, self.tailer)
@@ -43,9 +45,10 @@ class Watched:
     def wait(self, seconds, counts=None, moving=False, gpus=None):
         for second in range(0, seconds, 2):
             self.now_s += 2
-            if gpus and self.now_s % SAMPLE_INTERVAL_S < 2:
+            self._elapsed_s += 2
+            if gpus and (overdue_s := self._elapsed_s % SAMPLE_INTERVAL_S) < 2:
                 nvml = Nvml([([100 + rank], *rates) for rank, rates in enumerate(gpus)])
-                self.poller.sample(nvml, self.now_s - self.now_s % SAMPLE_INTERVAL_S)
+                self.poller.sample(nvml, self.now_s - overdue_s)
             if second % INTERVAL_S == 0:
                 if counts:
                     now = [count + moving * second for count in counts]

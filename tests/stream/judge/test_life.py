@@ -160,6 +160,42 @@ def test_a_pause_that_only_the_gpus_took_for_a_hang_still_counts_as_usual():
     assert [(each["pid"], each["pages"]) for each in job.views["incidents"]] == [(103, False)] * 2
 
 
+@pytest.mark.parametrize(
+    ("last_writers", "loses_records", "gpu_state", "named"),
+    [
+        ([0, 1, 3], False, None, [102]),
+        ([0, 1, 3], False, "spinning", [102]),
+        ([0, 1, 2, 3], False, None, []),
+        ([0, 1, 3], True, None, []),
+        ([0, 1, 3], False, "idle", []),
+        ([0, 1, 3], False, "working", []),
+    ],
+    ids=["no NVML", "stuck kernel", "pause", "lost records", "idle GPUs", "work with no records"],
+)
+def test_with_equal_counts_a_rank_that_lacks_records_is_named_early(
+    last_writers, loses_records, gpu_state, named
+):
+    job, watch = LiveJob(stall_after_s=60), RasWatch(lambda _: True, random.Random(0))
+    for second in range(30):
+        job.work(1, writers=[0, 1, 3] if loses_records and second % 5 == 2 else None)
+    job.work(1, writers=last_writers)
+    status = parse_reply(as_json(data_parallel([900] * 4)))
+    for held_s in range(0, 70, 10):
+        if held_s == 50:
+            assert [(each["pid"], each["pages"]) for each in job.views["incidents"]] == [
+                (pid, False) for pid in named
+            ]
+        gpus = [
+            GpuReading(host=host, pid=pid, state=gpu_state, held_us=held_s * 10**6, has_worked=True)
+            for host, pid in PROCESSES
+            if gpu_state
+        ]
+        report = watch.take(status, job.now_s, START_US + job.now_s * 10**6)
+        job.idle(1, alive=PROCESSES, ras=report, gpus=gpus)
+        job.idle(9)
+    assert [each["pages"] for each in job.views["incidents"]] == [True]
+
+
 def test_one_long_stall_does_not_delay_the_next(job):
     job.idle(200)
     job.work(10)
