@@ -6,10 +6,12 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 
+from laterank.formats.limits import END_TS_US
 from laterank.model.incidents import Evidence, Incident, Resolution, Suspect
 from laterank.model.verdicts import VERDICTS, Verdict, gravest_first
 from laterank.stream.columns import key_of
 from laterank.stream.job_facts import Place
+from laterank.stream.judge.constants import SILENT_US
 
 # An open incident's row is rewritten this often, in event time.
 REFRESH_US = 10_000_000
@@ -62,6 +64,8 @@ class OpenIncident(msgspec.Struct):
     certain_share: float = 1
     # The part of `lost_gpu_us` that was charged after `bad_us`. It counts only if the fault is seen again.
     unconfirmed_gpu_us: float = 0
+    # Whether the fault was still there when it was last looked for.
+    is_bad: bool = True
 
     @property
     def certain_score(self) -> float:
@@ -82,7 +86,8 @@ class Moment:
 
 
 def _time(us: int) -> datetime:
-    return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=us)
+    """A wrong clock or duration in a report may give a time that no date can hold."""
+    return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=min(max(us, 0), END_TS_US))
 
 
 def _culprit(finding: Finding) -> tuple[int | None, str | None]:
@@ -232,7 +237,7 @@ class IncidentTracker(msgspec.Struct):
     def follow(self, cause: str, score: float, still_bad: bool, moment: Moment, patience_us: float) -> bool:
         """Resolves an incident once it has been good for long enough. Returns whether to refresh it."""
         incident = self.active[cause]
-        incident.score = score
+        incident.score, incident.is_bad = score, still_bad
         if still_bad:
             incident.bad_us, incident.unconfirmed_gpu_us = moment.now_us, 0
         elif self.running_us(incident.bad_us, moment.now_us) >= patience_us:
@@ -242,6 +247,9 @@ class IncidentTracker(msgspec.Struct):
     def resolve(self, cause: str, resolution: Resolution, moment: Moment) -> None:
         incident = self.active.pop(cause)
         resolved_us = max(moment.now_us, incident.written_us)
+        # A job's last seconds make no whole sample. A fault that was there just before has lasted to the end.
+        if resolution == "job_ended" and incident.is_bad and 0 < moment.now_us - incident.bad_us <= SILENT_US:
+            incident.bad_us, incident.unconfirmed_gpu_us = moment.now_us, 0
         self.lost_gpu_us -= incident.unconfirmed_gpu_us
         self.settled_us = max(self.settled_us, incident.bad_us)
         ended_at = _time(min(incident.bad_us, resolved_us))

@@ -110,7 +110,9 @@ def _with_new(heard: dict[int, Series], new: dict[int, Series], layout: Layout) 
 def _are_dated_ahead(heard: Sequence[tuple[Series, int]], attempt: Attempt, since_us: float) -> bool:
     """Whether a few processes only catch up with others that have been silent since before that time."""
     layout, speakers = attempt.layout, {series.process for series, _ in heard}
-    if 2 * len(speakers) > len(speakers | layout.processes.keys()):
+    # Half against half, only a process whose own dates have jumped is known to have the wrong clock.
+    are_new = not speakers <= layout.processes.keys()
+    if 2 * len(speakers) + are_new > len(speakers | layout.processes.keys()):
         return False
     facts, seqs = layout.of_series, attempt.activity.series["last_seq"]
     highest = np.full(facts["channel"].max() + 1, -1)
