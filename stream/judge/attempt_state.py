@@ -149,6 +149,9 @@ class AttemptState(msgspec.Struct):
                 "Shorten the dump interval, or use NCCL 2.30 or later (see `laterank env`)."
             )
         if silent_gpus:
+            if len(early := np.flatnonzero(self.liveness.recorded_us(layout) < self.started_us)):
+                hosts = sorted({layout.gpus[gpu].place.host for gpu in early})
+                return f"Records of {listed(hosts)} are dated long before the other ranks'. Check the clock."
             hosts = sorted({layout.gpus[gpu].place.host for gpu in self.absent_gpus})
             where = f" on {listed(hosts)}" if hosts else ""
             return (

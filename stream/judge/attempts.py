@@ -6,7 +6,7 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
-from laterank.formats.limits import MAX_ATTEMPTS_PER_JOB, MAX_SERIES_PER_JOB
+from laterank.formats.limits import LONGEST_PAUSE_US, MAX_ATTEMPTS_PER_JOB, MAX_SERIES_PER_JOB
 from laterank.stream.columns import Array, Backlog, Index, no_ints
 from laterank.stream.job_facts import Series
 from laterank.stream.judge.attempt import Attempt, common_labels
@@ -57,6 +57,13 @@ class Attempts(msgspec.Struct, dict=True):
             if news != (known.gpu, known.nranks, known.nnodes):
                 known.gpu, known.nranks, known.nnodes = news
                 layout.changed()
+
+    def awaits_others(self, attempt: Attempt) -> bool:
+        """Whether another host has announced a process that shares no communicator with the attempt."""
+        host, comms = attempt.layout.series[0].place.host, attempt.layout.members
+        others = [each for each in self.announced.values() if each.place.host != host]
+        sharing = {each.process for each in others if each.comm in comms}
+        return any(each.process not in sharing for each in others)
 
     def forget(self, attempt: Attempt, numbers: Array) -> None:
         self.forgotten |= {series.key: (series, attempt.closed_us) for series in attempt.forget(numbers)}
@@ -135,6 +142,11 @@ class Attempts(msgspec.Struct, dict=True):
         for part in others:
             whole.absorb(part, offset)
             offset += len(part.layout.gpus)
+        if first_us - whole.last_us > LONGEST_PAUSE_US:
+            # Most of a job cannot begin long after the rest's collectives, so the rest's clocks are behind.
+            known = {each.process for each in whole.layout.series}
+            if len({series.process for series, _ in added} - known) > len(known):
+                whole.started_us = first_us
         whole.layout.series += [self.announced.pop(series.key) for series, _ in added]
         whole.layout.changed()
         whole.cluster, whole.labels = common_labels([gpu.place for gpu in whole.layout.gpus])

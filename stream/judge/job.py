@@ -170,7 +170,8 @@ class Job(msgspec.Struct):
         frozen = None if running else self.frozen
         view, hang = (frozen.view(options), frozen.hang(options)) if frozen else ("nothing", None)
         self.frozen.was_stall |= hang is not None
-        news = News(reports, self.dossier.addresses(), frozen, view, hang, ending)
+        unscored = None if running or self.aftermath else self.unscored.reason()
+        news = News(reports, self.dossier.addresses(), frozen, view, hang, ending, unscored)
         ended = self.log_attempts.write(self.logs, running, news, clock_ms * 1000, results)
         self.aftermath, self.logs_changed_ms = ended or self.aftermath, None
         self._drop_outlived_reports()
@@ -272,11 +273,7 @@ class Job(msgspec.Struct):
                     for other in self.attempts.running
                     if other is not attempt and other.runs_beside(attempt, start_us, options)
                 ]
-                attempt.scorer.has_siblings = bool(siblings) or any(
-                    series.place.host != attempt.layout.series[0].place.host
-                    and series.comm not in attempt.layout.members
-                    for series in self.attempts.announced.values()
-                )
+                attempt.scorer.has_siblings = bool(siblings) or self.attempts.awaits_others(attempt)
                 attempt.judge(
                     own_rows, transfers.get(owner, {}), start_us + options.window_us, siblings, options
                 )

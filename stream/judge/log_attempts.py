@@ -32,6 +32,8 @@ class News:
     ras_view: RasView
     ras_hang: RasReport | None
     ending: Signal | None
+    # Why its Inspector records are not scored, if it has some and none is.
+    unscored: str | None
 
 
 class LogAttempts(msgspec.Struct):
@@ -66,6 +68,7 @@ class LogAttempts(msgspec.Struct):
         """Returns what is kept of the latest attempt, if the job ends."""
         groups, owners = _group(logs, inspected)
         has_trouble = logged.UNJOINED in news.reports or news.ras_view != "nothing"
+        has_trouble |= bool(news.unscored and news.ending)
         if not groups and not inspected and (has_trouble or logged.UNJOINED in self.written):
             groups = {logged.UNJOINED: []}
         fallback = inspected[-1].id if inspected else next(iter(groups), None)
@@ -88,7 +91,9 @@ class LogAttempts(msgspec.Struct):
             view, hang = (news.ras_view, news.ras_hang) if frozen else ("nothing", None)
             own_logs = {process: logs[process] for process in processes}
             reports = news.reports.get(name) or news.addresses
-            known = Known(self.job, name, own_logs, reports, frozen, view, hang, news.ending, now_us)
+            known = Known(
+                self.job, name, own_logs, reports, frozen, view, hang, news.ending, now_us, news.unscored
+            )
             attempt = self.written.setdefault(name, LoggedAttempt(processes[0] if processes else None))
             # It loses calls as its processes turn up in an attempt with records, and its version must not.
             version = max(known.calls + len(processes) + self.writes, attempt.row.get("version", 0) + 1)

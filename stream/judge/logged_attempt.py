@@ -49,6 +49,7 @@ class Known:
     ras_hang: RasReport | None
     ending: Signal | None
     now_us: int
+    unscored: str | None
 
     @property
     def members(self) -> list[Logged]:
@@ -143,7 +144,7 @@ class LoggedAttempt(msgspec.Struct):
         verdict = "insufficient_data" if self.life.state == "running" else self.incidents.gravest
         updated_us = known.last_call_us or known.now_us
         nodes = known.ras_hang.nodes if known.ras_hang else self.row.get("nodes", 0)
-        missing = _MISSING
+        missing = known.unscored or _MISSING
         if known.frozen and self._is_still(known):
             missing = f"{_STILL} {known.frozen.gpus_undecided or ''}".rstrip()
         self.row = {

@@ -81,14 +81,23 @@ class Unscored(msgspec.Struct):
             return layout.unseen_ranks > 0 and not is_anothers
 
         if missed := [(cause, each[0]) for each, cause in self.causes.items() if is_missed(each, cause)]:
-            hosts = sorted({host for cause, host in missed if cause == missed[0][0]})
-            attempt.missing = f"Records of {listed(hosts)} are not scored, because {REASONS[missed[0][0]]}."
+            attempt.missing = _in_words(missed)
+
+    def reason(self) -> str | None:
+        """For a job of which no record was believed."""
+        return _in_words([(cause, host) for (host, _), cause in self.causes.items()]) if self.causes else None
 
     def forget(self, attempt: Attempt) -> None:
         """At its end. If it lacked ranks, any of the processes may have been its own."""
         layout = attempt.layout
         own = self.causes if layout.unseen_ranks else layout.processes
         self.causes = {process: cause for process, cause in self.causes.items() if process not in own}
+
+
+def _in_words(missed: Sequence[tuple[str, str]]) -> str:
+    """Takes causes with their hosts, and gives the first cause."""
+    hosts = sorted({host for cause, host in missed if cause == missed[0][0]})
+    return f"Records of {listed(hosts)} are not scored, because {REASONS[missed[0][0]]}."
 
 
 def _wait_us(attempt: Attempt, now_us: int, options: StageOptions) -> float | None:
@@ -132,4 +141,10 @@ def _are_dated_ahead(heard: Sequence[tuple[Series, int]], attempt: Attempt, sinc
     shared = [(series, seq) for series, seq in heard if (series.comm, series.op) in reached]
     # A rank that has had no record before. If another process holds it, this is a new run.
     behind |= {series.process for series, _ in shared if (series.comm, series.rank) not in layout.holders}
+    # One whose clock was ahead for a while has caught up by its later records, and now repeats earlier ones.
+    behind |= {
+        series.process
+        for series, seq in shared
+        if series.process in layout.processes and seq < reached[series.comm, series.op]
+    }
     return speakers <= behind and all(seq <= reached[series.comm, series.op] for series, seq in shared)

@@ -89,7 +89,8 @@ class ClockSteps(msgspec.Struct):
                 next_us = min([next_us, *new_us])
             shift_us = self.shifts_us.get(process, 0)
             is_back = seqs[at] > high_seq[number] and ts < high_us[number] - LEAST_CLOCK_STEP_US
-            fates[row] = _fate(ts, next_us, last_us, is_back, now_us)
+            is_doubted = ts > now_us + LONGEST_PAUSE_US or (at > 0 and fates[rows[at - 1]] == MISDATED)
+            fates[row] = _fate(ts, next_us, last_us, is_back, is_doubted)
             if fates[row] != KEEP:
                 records["ts"][row] = ts - shift_us
                 continue
@@ -126,14 +127,12 @@ class ClockSteps(msgspec.Struct):
 _HIGHEST = ("high_seq", "high_us")
 
 
-def _fate(ts: int, next_us: int | None, last_us: int, is_back: bool, now_us: int) -> int:
-    if last_us < 0:
-        # A process's first record. Its job may take long to start, and it should not have to wait.
-        if next_us is None:
-            return WAIT if ts > now_us + LONGEST_PAUSE_US else KEEP
-        return KEEP if -LONGEST_PAUSE_US <= next_us - ts <= MAX_FIRST_EXEC_US else MISDATED
-    if not is_back and ts - last_us <= LONGEST_PAUSE_US:
+def _fate(ts: int, next_us: int | None, last_us: int, is_back: bool, is_doubted: bool) -> int:
+    is_first = last_us < 0
+    if not (is_first or is_back) and ts - last_us <= LONGEST_PAUSE_US:
         return KEEP
     if next_us is None:
-        return WAIT
-    return MISDATED if abs(next_us - last_us) < abs(next_us - ts) else KEEP
+        # A job may take long to start, and a process's first record should not have to wait.
+        return KEEP if is_first and not is_doubted else WAIT
+    is_followed = -LONGEST_PAUSE_US <= next_us - ts <= MAX_FIRST_EXEC_US
+    return KEEP if is_followed and (is_first or abs(next_us - ts) <= abs(next_us - last_us)) else MISDATED

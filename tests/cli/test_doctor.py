@@ -1,6 +1,7 @@
 """`laterank env` and `laterank doctor`."""
 
 import os
+import re
 import subprocess
 from datetime import UTC, datetime, timedelta
 
@@ -199,3 +200,11 @@ def test_a_refused_password_is_told_before_a_broker_that_is_down(monkeypatch, ca
     code, text = doctor(capsys, "--kafka", "127.0.0.1:1")
     assert code == 1
     assert "SASL authentication error. Check --kafka-sasl" in text
+
+
+@pytest.mark.parametrize(("untimed", "code"), [(1, 0), (10, 1)])
+def test_many_records_without_a_duration_are_a_fault(tmp_path, capsys, untimed, code):
+    text = re.sub(rb'(_exec_time_us":)\d+', rb"\g<1>0", records(20), count=untimed)
+    (tmp_path / "gpu-a01-pid7001.log").write_bytes(text)
+    found, said = doctor(capsys, tmp_path)
+    assert (found, "50% of the records have a duration of 0" in said) == (code, bool(code))

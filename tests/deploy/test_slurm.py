@@ -131,6 +131,11 @@ def test_a_task_gets_nothing_without_its_folder_or_after_opting_out(start_task, 
     assert nccl(start_task(start_task({}) | variables | {"NCCL_ALGO": "Ring"}, job)) == {"NCCL_ALGO": "Ring"}
 
 
+@pytest.mark.parametrize("value", ["", "0", "false", "no"])
+def test_declining_to_opt_out_leaves_the_settings_on(start_task, value):
+    assert nccl(start_task({"LATERANK_OPT_OUT": value})) == nccl(start_task({})) != {}
+
+
 def test_the_jobs_shell_options_do_not_stop_the_task_prolog(start_task):
     assert nccl(start_task({"SHELLOPTS": "errexit:nounset:noglob", "IFS": "="})) == nccl(start_task({}))
 

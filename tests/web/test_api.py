@@ -52,10 +52,19 @@ def test_fleet_lists_jobs_by_time_lost_under_its_filters(store, url):
     assert api(url, "fleet", cluster="west")["incidents"] == []
 
 
-def test_a_clock_set_to_next_year_does_not_move_the_range(store, url):
+@pytest.mark.parametrize("hours", [2, 365 * 24])
+def test_a_clock_that_is_ahead_does_not_move_the_range(store, url, hours):
     add_job(store, "right", ["n1"])
-    add_job(store, "ahead", ["n2"], start=datetime.now(UTC) + timedelta(days=365))
+    add_job(store, "ahead", ["n2"], start=datetime.now(UTC) + timedelta(hours=hours))
     assert [node["node"] for node in api(url, "traffic")["top_nodes"]] == ["n1"]
+
+
+def test_windows_from_before_a_jobs_start_do_not_stretch_its_page(store, url):
+    add_job(store, "j", ["n1"])
+    usual, early = api(url, "job", job="j")["span"], SOME_TIME - timedelta(days=3)
+    times = {"window_start": early, "window_end": early + timedelta(seconds=2)}
+    put(store, "job_windows", {"job": "j", "attempt": "a"} | times)
+    assert api(url, "job", job="j")["span"] == usual
 
 
 def test_agents_in_trouble_come_first(store, url):

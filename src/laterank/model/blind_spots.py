@@ -7,6 +7,7 @@ BlindSpot = Literal[
     "send_recv", "missing_ranks", "lost_records", "graph_replays", "drifting_hosts", "no_peers"
 ]
 
+CHECK_AGENTS = "Check that each node's files are collected, by a running agent."
 BLIND_SPOTS: dict[str, str] = {
     "send_recv": (
         "Its Send and Recv seem not to be recorded, so waiting in a pipeline or an all-to-all looks like "
@@ -14,7 +15,7 @@ BLIND_SPOTS: dict[str, str] = {
     ),
     "missing_ranks": (
         "Some ranks have no scored records, or theirs stop early, so a fault there could hide, and waiting "
-        "for them counts as transfer time. Check that each node's files are collected, by a running agent."
+        "for them counts as transfer time. " + CHECK_AGENTS
     ),
     "lost_records": (
         "The plugin lost many of its records, so a small fault could hide. Use the settings of `laterank env "

@@ -9,11 +9,13 @@ from laterank.analysis.diagnosis.diagnose_job import diagnose_job
 from laterank.analysis.diagnosis.result import Diagnosis
 from laterank.analysis.stored_rows import (
     ATTEMPT_COLUMNS,
+    EPOCH,
     LAST_ACTIVE,
     OF_ATTEMPT,
     NarrowedIncident,
     StoredAttempt,
     in_span,
+    microseconds,
     read_narrowed_incidents,
 )
 from laterank.model.verdicts import gravest_first
@@ -28,8 +30,9 @@ from laterank.web.traffic import CALL_EXTENT
 # Long enough to show the recovery.
 _AFTER_INCIDENT = timedelta(minutes=10)
 _ALL = RangeQuery(last="all")
+# A host whose clock is behind has windows from before the attempt's start.
 _WINDOW_TIMES = f"""SELECT min(window_start) AS began, max(window_end) AS ended FROM job_windows
-    WHERE {OF_ATTEMPT} GROUP BY job"""
+    WHERE {OF_ATTEMPT} AND toUnixTimestamp64Micro(window_end) > {{started_us:Int64}} GROUP BY job"""
 _CALL_TIMES = f"SELECT {CALL_EXTENT} FROM calls WHERE job = {{job:String}} GROUP BY job"
 _INCIDENTS = f"WHERE {OF_ATTEMPT} ORDER BY {listings.GRAVEST_FIRST} LIMIT 100"
 _TIMELINE = f"""{column_of("window_start")} AS place
@@ -50,6 +53,7 @@ _BANDWIDTH = f"""
 def job(reader: Reader, query: JobQuery) -> Job:
     chosen, attempts = _attempts(reader, query)
     parameters: dict[str, Any] = {"job": query.job, "attempt": chosen["attempt"]}
+    parameters["started_us"] = microseconds(chosen["started_at"] or EPOCH)
     has_records = any(attempt["records"] for attempt in attempts)
     incidents = read_narrowed_incidents(reader, _INCIDENTS, parameters)
     attempt = listings.with_incident(chosen, incidents)

@@ -29,7 +29,7 @@ _WINDOW_LENGTH = f"""
         AND window_start < {UNTIL}
         AND (window_start >= {SINCE} OR (version >= {ROLLED} AND window_end > {SINCE}))
     HAVING count() > 0"""
-# One clock set to next year must not drag the range away from everybody else's data.
+# One clock that is ahead, by hours or years, must not drag the range away from everybody else's data.
 _EXTENT = """
     SELECT minOrNull(began) AS first, minOrNullIf(began, ended >= newest - INTERVAL 1 HOUR) AS first_recent,
         maxOrNull(newest) AS latest
@@ -41,6 +41,7 @@ _EXTENT = """
 _CLUSTERS = """SELECT ifNull(cluster, '') AS name FROM stored_jobs
     UNION DISTINCT SELECT ifNull(cluster, '') FROM stored_agents"""
 _CALLS_WINDOW_US = 1_000_000
+_MOST_AHEAD = timedelta(minutes=10)
 
 
 class NotFound(BadInput):
@@ -105,7 +106,7 @@ class Reader(Store):
 
     def extent(self, activity: str, parameters: Mapping[str, Any]) -> Extent:
         """`activity` is SQL whose columns `began` and `ended` say when there is data."""
-        horizon_us = microseconds(self.now() + timedelta(days=1))
+        horizon_us = microseconds(self.now() + _MOST_AHEAD)
         row = self.rows(_EXTENT.format(activity), {**parameters, "horizon_us": horizon_us})[0]
         return Extent(**row, now=self.now())
 

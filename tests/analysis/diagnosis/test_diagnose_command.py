@@ -5,6 +5,8 @@ import subprocess
 import pytest
 
 from laterank.cli.main import main
+from laterank.stream.job_facts import Place
+from laterank.stream.window.screening import REASONS, event_row
 from tests.support.diagnosis import HOSTS, at, late, put_health, put_job, rails
 from tests.support.store import put
 
@@ -237,3 +239,16 @@ def test_a_node_that_shipped_late_is_mentioned_and_its_absence_does_not_pass_for
     assert "30% transfers, 0% waiting" in whole and "too late" not in whole
     assert "70% own time, 30% transfers and waiting, which missing ranks blur" in partial
     assert "1,760 records that came too late" in partial
+
+
+@pytest.mark.parametrize(
+    ("cause", "command"), [("too_short", "exec_us = 0"), ("ahead", "ssh n2 timedatectl")]
+)
+def test_a_host_whose_records_are_not_believed_gets_advice_that_fits(store, diagnose, cause, command):
+    missing = f"Records of n2 are not scored, because {REASONS[cause]}."
+    facts = {"blind_spots": ["missing_ranks"], "late_records": 10**6, "missing": missing}
+    put_job(store, "j", verdict="insufficient_data", **facts)
+    put(store, "events", event_row("j", Place("n2", 100, None, None, "{}"), cause, 0))
+    text = " ".join(diagnose("j").split())
+    assert text.count(REASONS[cause]) == 1 and command in text
+    assert "running agent" not in text and "laterank env" not in text

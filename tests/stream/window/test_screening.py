@@ -5,6 +5,8 @@ import json
 import pytest
 
 from laterank.formats.limits import FREE_DAYS, MAX_RANKS
+from laterank.producers.simulator.spec import JobSpec
+from laterank.producers.simulator.write_files import write_job
 from tests.support import formats, hangs
 from tests.support.stages import START_US, frame, judge_frames, record
 from tests.support.written_job import follow, job_records, read_finished
@@ -141,6 +143,59 @@ def test_a_file_whose_records_are_days_apart_is_like_a_missing_one(tmp_path):
     del by_rank[1]
     assert figures(views) == figures(read_finished(tmp_path / "without", by_rank))
     assert views.closed_until_s() == SECONDS and views["jobs"][0]["verdict"] == "late_rank"
+
+
+@pytest.mark.parametrize("read", [read_finished, follow])
+@pytest.mark.parametrize("apart_us", [DAY_US, -DAY_US])
+def test_records_that_turn_days_apart_do_not_date_the_job(read, apart_us, tmp_path):
+    by_rank = job_records(SECONDS, RANK_0_LATE)
+    for records in by_rank.values():
+        for count, each in enumerate(records[-8:], 1):
+            change([each], TIME, lambda ts, count=count: ts + count * apart_us)
+    views = read(tmp_path, by_rank)
+    assert views.closed_until_s() <= SECONDS and [page["host"] for page in views.pages()] == ["host0"]
+    assert {cause for _, cause in causes(views)} == {"time"}
+
+
+def test_a_job_with_an_hour_between_its_collectives_loses_only_the_last():
+    lines = [record(rank, seq, 3600 * seq, 100) for rank in (0, 1) for seq in range(8)]
+    assert judge_frames(frame("all", lines))["jobs"][0]["records"] == len(lines) - 2
+
+
+@pytest.mark.parametrize("until", [25, None])
+def test_a_clock_that_is_behind_from_the_start_does_not_lengthen_the_job(until):
+    by_rank = job_records(SECONDS)
+    change(by_rank[1][:until], TIME, lambda ts: ts - 8 * YEAR_US)
+    (job,) = judged(by_rank)["jobs"]
+    assert job["started_at"].timestamp() == START_US / 1e6
+    assert until or job["missing"].startswith("Records of host1 are dated long before")
+
+
+def test_a_clock_that_is_ahead_for_a_while_does_not_lengthen_the_job(tmp_path):
+    by_rank = job_records(60, RANK_0_LATE)
+    change(by_rank[1][50:250], TIME, lambda ts: ts + 3600 * 10**6)
+    views = read_finished(tmp_path, by_rank)
+    assert views.closed_until_s() == 60 and [page["host"] for page in views.pages()] == ["host0"]
+
+
+def test_a_host_whose_clock_is_ahead_does_not_hide_a_late_gpu_elsewhere(tmp_path):
+    spec = {"gpus": 16, "gpus_per_host": 4, "tensor": 4, "layers": 2, "duration_s": 20}
+    write_job(JobSpec(**spec, fault="slow_gpu", culprits=[5], factor=1.8), tmp_path)
+    by_file = {
+        path: [(0, json.loads(line)) for line in path.read_text().splitlines()]
+        for path in tmp_path.rglob("*-pid*.log")
+    }
+    for path in tmp_path.rglob("sim-04-pid*.log"):
+        change(by_file[path], TIME, lambda ts: ts + 3 * DAY_US)
+    assert [page["host"] for page in judged(by_file).pages()] == ["sim-02"]
+
+
+@pytest.mark.parametrize("log", ["", hangs.init(range(4))])
+def test_a_job_of_which_nothing_could_be_timed_says_so(log):
+    lines = [record(rank, seq, seq, 0) for rank in (0, 1) for seq in range(8)]
+    logs = formats.frames_of(log.encode()) if log else []
+    (job,) = judge_frames(frame("all", lines, 1), *logs, frame("all"), frame("agent"))["jobs"]
+    assert job["missing"].startswith("Records of host0 and host1 are not scored, because their duration is 0")
 
 
 def test_a_rank_that_dumps_its_last_records_only_after_a_suspension_loses_none():

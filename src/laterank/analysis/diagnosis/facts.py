@@ -269,6 +269,13 @@ class Facts:
         return [event for event in self.events if event.kind == kind]
 
     @property
+    def unbelieved(self) -> list[Event]:
+        """Where the records that were not believed are many enough to be the reason why ranks are missing."""
+        is_many = 2 * self.attempt.late_records * max(self.attempt.gpus, 1) >= self.attempt.records
+        events = self.logged("implausible") if is_many else []
+        return [event for event in events if event.detail["cause"] != "clock"]
+
+    @property
     def on_sockets(self) -> list[Event]:
         """NCCL also picks sockets on a lone host, where nothing crosses the network."""
         crosses = len(self.node_of) > 1 or any(transfer.nnodes > 1 for transfer in self.transfers)

@@ -15,6 +15,10 @@ _MAX_TEST_LINES = 3
 _MAX_CULPRITS = 4
 # Stands for a host outside the job, which only the reader can name.
 _SPARE = "SPARE"
+_UNTIMED = (
+    "SELECT host, pid, timing, count(), countIf(exec_us = 0) AS untimed FROM collectives "
+    "WHERE job = {job:String} GROUP BY ALL ORDER BY untimed DESC LIMIT 20"
+)
 
 
 def _step(purpose: str, *commands: str) -> NextStep:
@@ -71,7 +75,7 @@ class Advisor:
             words = [*self._store_flags, "--out=report", *(["--"] if job.startswith("-") else []), job]
             found.append(_step("See which ranks wait, and when", shell("laterank", "report", *words)))
         elif finding == "unknown":
-            found.append(_step("Print the settings for the job's next start", "laterank env"))
+            found.append(self._for_more_data())
         elif finding == "none" and not case.ratings and len(self._nodes) > 1:
             # The data-parallel groups of a job often have one GPU on each host, and so one NIC.
             crossing = [each for each in case.facts.transfers if each.nnodes > 1]
@@ -84,6 +88,16 @@ class Advisor:
 
     def _laterank(self, *words: str) -> str:
         return shell("laterank", *words, *self._store_flags)
+
+    def _for_more_data(self) -> NextStep:
+        case = self._case
+        for event in case.facts.unbelieved:
+            if event.detail["cause"] in ("time", "ahead"):
+                return _step("Read its clock", ssh(event.node or event.host or "", "timedatectl"))
+            if event.detail["cause"] == "too_short":
+                purpose = "See which GPUs the plugin could not time, and by which method"
+                return _step(purpose, self._laterank("sql", _UNTIMED, f"--param=job={case.attempt.job}"))
+        return _step("Print the settings for the job's next start", "laterank env")
 
     def _on_node(self) -> Iterator[NextStep]:
         case, finding = self._case, self._case.cause.finding

@@ -1,11 +1,12 @@
 """What else the reader should know: what the logs say, other incidents, and the limits of the data."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from laterank.analysis.diagnosis.case import Case
 from laterank.analysis.diagnosis.ending import cancellation, headline_ending
 from laterank.analysis.diagnosis.facts import Event
-from laterank.model.blind_spots import explained
+from laterank.model.blind_spots import CHECK_AGENTS, explained
 from laterank.model.wording import cost_range, counted, listed, moment
 
 _LOW_COVERAGE = 0.8
@@ -18,9 +19,13 @@ def notes(case: Case, cases: Sequence[Case]) -> list[str]:
     return [*_from_logs(case, cases), *_other_causes(case), *_limits(case, cases)]
 
 
-def _where(events: Sequence[Event]) -> str:
+def _nodes(events: Sequence[Event]) -> str:
     nodes = sorted({node for event in events if (node := event.node or event.host)})
-    return f" on {listed(nodes, most=3)}" if nodes else ""
+    return listed(nodes, most=3) if nodes else ""
+
+
+def _where(events: Sequence[Event]) -> str:
+    return f" on {nodes}" if (nodes := _nodes(events)) else ""
 
 
 def _quote(event: Event) -> str:
@@ -42,9 +47,21 @@ def _from_logs(case: Case, cases: Sequence[Case]) -> list[str]:
     if events := facts.logged("diagnostic"):
         found.append(f"NCCL's own checks report: {_quote(events[0])}")
     found += _ending(case, cases)
-    if events := facts.logged("implausible"):
-        found.append(f"On {events[0].node or events[0].host}: {_quote(events[0])}")
+    found += _implausible(case)
     return found + list(dict.fromkeys(map(_quote, facts.logged("setting"))))[:2]
+
+
+def _implausible(case: Case) -> list[str]:
+    """One note for each cause, unless the answer has given it already."""
+    by_cause: dict[str, list[Event]] = defaultdict(list)
+    for event in case.facts.logged("implausible"):
+        by_cause[event.detail["cause"]].append(event)
+    said = case.attempt.missing or ""
+    return [
+        f"On {_nodes(events)}: {_quote(events[0])}"
+        for events in by_cause.values()
+        if not said.endswith(events[0].message.rpartition(", because ")[2])
+    ]
 
 
 def _ending(case: Case, cases: Sequence[Case]) -> list[str]:
@@ -99,7 +116,9 @@ def _limits(case: Case, cases: Sequence[Case]) -> list[str]:
             f"Some waiting may have run beside computation, so the fault costs {cost_range(low, high)} "
             "of the time. The GPU-hours count only the part that is certain."
         )
-    found += [text for text in explained(attempt.blind_spots) if text != attempt.missing]
+    spots = [text for text in explained(attempt.blind_spots) if text != attempt.missing]
+    # Records that were not believed did arrive, so their agents work.
+    found += [text.removesuffix(f" {CHECK_AGENTS}") for text in spots] if case.facts.unbelieved else spots
     if attempt.late_records:
         unscored = f"Its figures leave out {counted(attempt.late_records, 'record')} that came too late"
         again = "To have it judged as a whole, run `laterank diagnose` on the files of all its nodes."

@@ -17,6 +17,7 @@ _OPERATION = re.compile(
     rb'\{"(?:coll|p2p)": ?"(\w++)"(?:, ?"\w++": ?[^,\n]*+)*?, ?"(?:coll|p2p)_msg_size_bytes": ?(\d{1,20})'
 )
 _CPU_TIMED = re.compile(rb'_timing_source":"(?:kernel|collective)_cpu"')
+_UNTIMED = re.compile(rb'_exec_time_us":0[,}]')
 _THIN_SHARE = 0.9
 _FUTURE_S = 60.0
 _NO_RECORDS = (
@@ -49,7 +50,7 @@ def operations(text: memoryview) -> Iterable[tuple[bytes, int, int]]:
 class RecordSurvey:
     def __init__(self) -> None:
         self.pids: set[bytes] = set()
-        self.records = self.cpu_timed = self.last_ts_us = 0
+        self.records = self.cpu_timed = self.untimed = self.last_ts_us = 0
         # The ring buffer came with 2.30, and so did the communicator's name.
         self.has_ring = False
         self.sizes: dict[bytes, int] = {}
@@ -61,6 +62,7 @@ class RecordSurvey:
     def add(self, text: bytes) -> None:
         self.has_ring |= b'"comm_name"' in text
         self.cpu_timed += len(_CPU_TIMED.findall(text))
+        self.untimed += len(_UNTIMED.findall(text))
         for comm, rank, nranks, ts_us, pid, op, kind, seq_text in _RECORD.findall(text):
             self.records += 1
             self.last_ts_us = max(self.last_ts_us, int(ts_us))
@@ -89,6 +91,9 @@ class RecordSurvey:
             thin = share < _THIN_SHARE * sample
             text = f"{share:.0%} of each rank's collectives were recorded.{remedy if thin else ''}"
             found.append(Finding("fault" if thin else "ok", text))
+        if (untimed := min(self.untimed / self.records, 1)) > 1 - _THIN_SHARE:
+            text = f"{untimed:.0%} of the records have a duration of 0, and are not scored."
+            found.append(Finding("fault", f"{text} The plugin writes that when its timing fails."))
         if partial := [comm for comm, size in self.sizes.items() if len(self.ranks[comm]) < size]:
             comm = max(partial, key=lambda comm: self.sizes[comm] - len(self.ranks[comm]))
             text = (
