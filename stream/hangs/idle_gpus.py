@@ -13,6 +13,9 @@ from laterank.stream.hangs.directory import Directory
 from laterank.stream.hangs.explanation import Explanation
 from laterank.stream.hangs.rank_names import names, sentence
 
+_MAY_WAIT_FOR_STAGE = (
+    "RAS counts no Send or Recv, so if this job is a pipeline, a suspect may only wait for another stage."
+)
 _MAY_WAIT_ON_CPU = (
     "An idle rank may itself wait on the CPU, as in gloo, for one that is stuck in a kernel. "
     "Its stack shows whether it does."
@@ -40,7 +43,11 @@ def why_undecided(uses: Sequence[GpuUse], gpus: int) -> str | None:
 def with_idle_gpus(found: Explanation, uses: Sequence[GpuUse], directory: Directory) -> Explanation:
     """`found` is what the counters say. It stands unless the GPUs decide."""
     if reason := why_undecided(uses, directory.size):
-        found.missing += [reason] * (len(found.culprits) != 1)
+        has_subgroups = any(1 < size < directory.size for size in directory.comm_sizes.values())
+        if found.cause == "absent" and has_subgroups:
+            found.missing.append(f"{_MAY_WAIT_FOR_STAGE} {reason}")
+        elif len(found.culprits) != 1:
+            found.missing.append(reason)
         return found
     idle = [rank for use in uses if use.state == "idle" and (rank := directory.find(use.who))]
     spinning = counted(len(uses) - len(idle), "GPU")

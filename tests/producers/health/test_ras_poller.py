@@ -173,6 +173,7 @@ def named(watched):
 
 
 TIED = [900] * 5 + [899] * 2 + [900]
+STAGES = [range(4), range(4, 8)]
 
 
 @pytest.mark.parametrize(
@@ -193,6 +194,19 @@ def test_the_gpus_break_a_tie_or_the_finding_says_why_not(logged, gpus, suspects
     assert named(logged) == [(suspects, True)]
     said = json.loads(logged.views["incidents"][0]["evidence"]).get("missing", [])
     assert [missing in each for each in said] == [True] * bool(missing)
+
+
+@pytest.mark.parametrize(
+    ("groups", "gpus", "warns"),
+    [([range(8)], None, False), (STAGES, None, True), (STAGES, gpus_with({5: IDLE}), False)],
+    ids=["one group", "stages", "stages and NVML"],
+)
+def test_a_lone_suspect_that_may_wait_for_another_stage_is_said_to(logged, groups, gpus, warns):
+    for number, ranks in enumerate(groups):
+        logged.server.job.comms[0xD0 + number] = [(rank, {"AllReduce": HUNG[rank]}) for rank in ranks]
+    logged.wait(50, gpus=gpus)
+    assert named(logged) == [([5], True)]
+    assert ("wait for another stage" in logged.views["incidents"][0]["evidence"]) == warns
 
 
 def test_a_rank_that_is_behind_and_spins_is_named_only_beside_the_idle_one(logged):
