@@ -30,10 +30,17 @@ def test_records_name_a_whole_pipeline_or_nobody(seed, suspects):
     assert trial("stall", seed, [RECORDS_ALONE])[0].suspects == suspects
 
 
-@pytest.mark.parametrize(("seed", "culprit", "suspects"), [(6, 2, {0, 2}), (31, 3, {0, 1, 2, 3})])
-def test_a_gpu_that_is_stuck_in_a_kernel_is_named_among_those_that_wait_for_it(seed, culprit, suspects):
+@pytest.mark.parametrize(
+    ("seed", "culprit", "live", "by_dumps"), [(6, 2, {0, 2}, {0, 2}), (31, 3, set(), {0, 1, 2, 3})]
+)
+def test_a_gpu_that_is_stuck_in_a_kernel_gives_a_set_or_nobody(seed, culprit, live, by_dumps):
     outcomes = trial("stuck kernel", seed, [WITH_ALL])
-    assert [(each.culprits, each.suspects) for each in outcomes] == [({culprit}, suspects)] * 2
+    assert [(each.culprits, each.suspects) for each in outcomes] == [({culprit}, live), ({culprit}, by_dumps)]
+
+
+def test_where_every_gpu_spins_a_stage_that_only_waits_is_not_named_alone():
+    by_counts, by_nvml, _ = trial("stuck kernel", 7_000_025, [JSON, WITH_NVML])
+    assert (by_nvml.culprits, by_counts.suspects, by_nvml.suspects) == ({0}, {12}, {0, 4, 8, 12})
 
 
 def test_a_hang_that_ras_can_pin_has_no_twin():

@@ -5,11 +5,11 @@ waits has a kernel spinning on its GPU, and the end that never came has none.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from laterank.model.hang_facts import GpuUse
 from laterank.model.wording import counted
-from laterank.stream.hangs.directory import Directory
+from laterank.stream.hangs.directory import Directory, Rank
 from laterank.stream.hangs.explanation import Explanation
 from laterank.stream.hangs.rank_names import names, sentence
 
@@ -40,12 +40,17 @@ def why_undecided(uses: Sequence[GpuUse], gpus: int) -> str | None:
     return None
 
 
-def with_idle_gpus(found: Explanation, uses: Sequence[GpuUse], directory: Directory) -> Explanation:
-    """`found` is what the counters say. It stands unless the GPUs decide."""
+def with_idle_gpus(
+    found: Explanation, uses: Sequence[GpuUse], directory: Directory, uneven: Collection[str]
+) -> Explanation:
+    """`found` is what the counters say, and `uneven` the communicators in which RAS's counts differ."""
     if reason := why_undecided(uses, directory.size):
         has_subgroups = any(1 < size < directory.size for size in directory.comm_sizes.values())
         if found.cause == "absent" and has_subgroups:
             found.missing.append(f"{_MAY_WAIT_FOR_STAGE} {reason}")
+            if uneven and sum(use.state == "spinning" for use in uses) == directory.size:
+                found.summary += " Every GPU has a kernel, so the stuck one may be in another stage."
+                found.culprits = _with_other_stages(found.culprits, directory, uneven)
         elif len(found.culprits) != 1:
             found.missing.append(reason)
         return found
@@ -66,3 +71,14 @@ def with_idle_gpus(found: Explanation, uses: Sequence[GpuUse], directory: Direct
     behind = names(found.culprits, brief=True)
     summary += f" The counters point to {behind} instead, which may only wait in a Send or Recv."
     return Explanation("stalled", "absent", summary, idle + found.culprits, details)
+
+
+def _with_other_stages(behind: list[Rank], directory: Directory, uneven: Collection[str]) -> list[Rank]:
+    """Any smaller group whose counts are equal may be a pipeline. Nobody, if that makes most of the job."""
+    groups = [
+        set(members.values())
+        for comm, members in directory.comms.items()
+        if comm not in uneven and 1 < directory.comm_sizes[comm] < directory.size
+    ]
+    ranks = {rank for group in groups if not group.isdisjoint(behind) for rank in group}
+    return list(ranks.union(behind)) if 0 < 2 * len(ranks) <= directory.size else []

@@ -164,9 +164,9 @@ class _Hang:
                     found = other
                     break
         # After a timeout kernels are aborted, and an idle GPU no longer means anything.
-        by_ras = self._uses or any(each.source == "ras" for each in self._standings)
-        if by_ras and not self.is_reported():
-            found = with_idle_gpus(found, self._uses, self._directory)
+        uneven = {at.group for each in self._standings if each.source == "ras" for at in each.positions}
+        if (self._uses or uneven) and not self.is_reported():
+            found = with_idle_gpus(found, self._uses, self._directory, uneven)
         found.summary = " ".join(filter(None, [found.summary or self._nobody(), self._timeouts_in_words()]))
         found.missing += self._missing(found)
         reports = [each.when for each in self.timeouts or self._standings if each.source != "calls"]
