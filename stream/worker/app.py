@@ -10,6 +10,8 @@ from typing import Any
 import faust
 import faust.app
 from aiokafka.errors import KafkaError  # type: ignore[import-untyped]
+from aiokafka.structs import ConsumerRecord  # type: ignore[import-untyped]
+from faust.types import TP
 
 from laterank.model.errors import BadInput
 from laterank.runtime.service import Monitor, retrying
@@ -42,22 +44,23 @@ class _App(faust.App):
         """A worker keeps nothing on its disk."""
 
 
+def _record(message: ConsumerRecord) -> Record:
+    if message.timestamp_type != _LOG_APPEND_TIME:
+        raise BadInput(
+            f"the topic {message.topic} keeps its producers' timestamps, so one wrong clock "
+            "could close every window. Create it with message.timestamp.type=LogAppendTime."
+        )
+    return Record(message.topic, message.partition, message.offset, message.timestamp, message.value or b"")
+
+
 def _agent(app: _App, runner: Runner, fail: Callable[[BaseException], None]) -> Any:
-    async def feed(stream: faust.Stream[bytes]) -> None:
+    async def feed(stream: faust.Stream[list[ConsumerRecord]]) -> None:
         try:
-            async for event in stream.noack().events():
-                message = event.message
-                if message.timestamp_type != _LOG_APPEND_TIME:
-                    raise BadInput(
-                        f"the topic {message.topic} keeps its producers' timestamps, so one wrong clock "
-                        "could close every window. Create it with message.timestamp.type=LogAppendTime."
-                    )
-                append_ms = round(message.timestamp * 1000)
-                record = Record(
-                    message.topic, message.partition, message.offset, append_ms, message.value or b""
-                )
-                while not runner.offer(record, app.monitor.tp_end_offsets.get(message.tp) or 0):
-                    await asyncio.sleep(0.02)
+            async for messages in stream.noack():
+                for record in map(_record, messages):
+                    partition = TP(record.topic, record.partition)
+                    while not runner.offer(record, app.monitor.tp_end_offsets.get(partition) or 0):
+                        await asyncio.sleep(0.02)
         except Exception as error:  # Faust would restart the agent and carry on without the message.
             fail(error)
 
@@ -73,8 +76,8 @@ def build_app(
         broker_session_timeout=SESSION_TIMEOUT_S,
         key_serializer="raw",
         value_serializer="raw",
-        # Faust counts messages, not bytes, and one may be a megabyte.
-        stream_buffer_maxsize=16,
+        # Faust counts messages, not bytes, and one holds up to 2 MB that were fetched together.
+        stream_buffer_maxsize=8,
         # Otherwise a rebalance and SIGTERM would wait for acknowledgements that never come.
         stream_wait_empty=False,
         stream_recovery_delay=0,

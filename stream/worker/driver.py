@@ -5,13 +5,14 @@ import inspect
 import logging
 from collections.abc import Mapping
 from concurrent.futures import wait
+from dataclasses import replace
 from typing import Any, cast
 
 import aiokafka  # type: ignore[import-untyped]
 from aiokafka.client import ConnectionGroup  # type: ignore[import-untyped]
 from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssignor  # type: ignore[import-untyped]
 from faust.transport.drivers import aiokafka as stock
-from faust.types import AppT
+from faust.types import TP, AppT
 from pydantic import TypeAdapter
 
 from laterank.model.errors import BadInput, Unavailable
@@ -113,6 +114,14 @@ class _ConsumerThread(stock.AIOKafkaConsumerThread):
         consumer = aiokafka.AIOKafkaConsumer(**cast(Transport, transport).consumer_settings)
         _wait_longer_for_the_coordinator(consumer._client)
         return consumer
+
+    async def getmany(self, active_partitions: set[TP] | None, timeout: float) -> dict[TP, list[Any]]:
+        """Gives Faust one message for each partition, whose value is the list of those that were fetched.
+
+        Faust spends as much on passing a message to its agent as a worker does on parsing 200 records.
+        """
+        fetched = await super().getmany(active_partitions, timeout)
+        return {tp: [replace(records[-1], value=records)] for tp, records in fetched.items() if records}
 
     def verify_event_path(self, now: float, tp: Any) -> None:
         """Turns off a check that would report a hang, because Faust does not see our commits."""

@@ -9,7 +9,7 @@ import faust
 import pytest
 from aiokafka.client import ConnectionGroup
 from aiokafka.conn import AIOKafkaConnection
-from aiokafka.structs import BrokerMetadata
+from aiokafka.structs import BrokerMetadata, ConsumerRecord
 from faust.exceptions import ConsumerNotStarted
 from faust.transport.drivers import aiokafka as stock
 from faust.types import TP
@@ -122,6 +122,19 @@ def test_fausts_check_for_hangs_goes_through_verify_event_path(app, monkeypatch)
     monkeypatch.setattr(driver._ConsumerThread, "verify_event_path", lambda *given: checked.append(given[1:]))
     app.consumer.verify_event_path(1.0, TP("raw", 0))
     assert checked == [(1.0, TP("raw", 0))]
+
+
+def test_what_was_fetched_of_a_partition_reaches_its_agent_as_one_message(app, run, monkeypatch):
+    records = [ConsumerRecord("raw", 0, offset, 5, 1, None, b"F", None, 0, 1, []) for offset in (7, 8)]
+
+    async def fetch(*_):
+        return {TP("raw", 0): records, TP("raw", 1): []}
+
+    monkeypatch.setattr(stock.AIOKafkaConsumerThread, "getmany", fetch)
+    ((partition, (message,)),) = run(app.consumer._thread.getmany(None, 1)).items()
+    # Faust drops a message whose offset is before that of the last one.
+    assert (partition, message.offset) == (TP("raw", 0), 8)
+    assert app.serializers.loads_value(None, message.value) == records
 
 
 def test_the_monitor_keeps_each_partitions_end_offset(app):
