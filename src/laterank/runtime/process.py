@@ -52,6 +52,9 @@ def die_with_parent(parent_pid: int) -> None:
 def _keep_freed_memory() -> None:
     """Has malloc reuse freed buffers. Fetching new pages for each batch costs a tenth of the CPU."""
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    # The embedded engine has its own malloc. By default that keeps a pool for each core, and empties it in
+    # the seconds between two large inserts.
+    os.environ.setdefault("JE_MALLOC_CONF", "percpu_arena:disabled,narenas:1,dirty_decay_ms:60000")
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 96 << 20)

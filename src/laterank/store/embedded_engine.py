@@ -31,6 +31,7 @@ _CONFIG = """<clickhouse>
     <memory_worker_period_ms>1000</memory_worker_period_ms>
     <max_thread_pool_free_size>16</max_thread_pool_free_size>
     <merges_mutations_memory_usage_soft_limit>268435456</merges_mutations_memory_usage_soft_limit>
+    <merge_tree><min_level_for_wide_part>1</min_level_for_wide_part></merge_tree>
 </clickhouse>"""
 # Formats whose blocks can be concatenated. Arrow's need `join_streams` for that.
 _BLOCKWISE = {"arrowstream", "csv", "tsv", "tabseparated", "jsoneachrow", "native", "rowbinary"}
