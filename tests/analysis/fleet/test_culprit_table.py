@@ -24,6 +24,16 @@ def ask(store, name, *columns, **parameters):
     return [tuple(row[column] for column in columns) for row in store.rows(*resolve_query(name, parameters))]
 
 
+def test_between_reviews_the_store_is_asked_only_after_an_incident_was_stored(store, monkeypatch):
+    reviewer = Reviewer(store)
+    reviewer.step(0)
+    put_network_job(store, "first", "n1 n2 n3 n4", (45, 20))
+    reviewer.step(2)
+    assert culprits(store) == {"first": ("unknown", None)}
+    monkeypatch.setattr(store, "query", lambda *_, **__: pytest.fail("nothing has changed"))
+    reviewer.step(4)
+
+
 def test_two_jobs_whose_slow_groups_share_one_host_name_it(store, diagnose):
     put_network_job(store, "first", "n1 n2 n3 n4", (45, 20))
     Reviewer(store).step(0)

@@ -43,6 +43,7 @@ class Reviewer:
     def __init__(self, store: Store) -> None:
         self._store, self._baselines = store, BaselineJudge(store)
         self._reviewed_s: float | None = None
+        self._seen_inserts = 0
 
     @waiting_for_upgrade()
     def step(self, now_s: float) -> None:
@@ -53,7 +54,10 @@ class Reviewer:
                 # A backlog may have brought many hours of a job at once.
                 update_culprits(self._store, Span(row["since"] - MEMORY / 4, row["until"]))
             self._reviewed_s = now_s
-        add_missing_culprits(self._store)
+        # Every process sees to the incidents that it stores. Those of one that died wait for a review.
+        if (inserts := self._store.inserts["incidents"]) != self._seen_inserts or age_s >= _REVIEW_S:
+            add_missing_culprits(self._store)
+            self._seen_inserts = inserts
 
 
 @contextmanager
