@@ -47,7 +47,7 @@ def to_arrow(columns: Columns) -> pa.Table:
 
 
 def from_arrow(table: pa.Table) -> Columns:
-    return {name: column.to_numpy() for name, column in zip(table.column_names, table.columns, strict=True)}
+    return {name: column.to_numpy() for name, column in zip(table.schema.names, table.columns, strict=True)}
 
 
 def values_of(column: pa.ChunkedArray) -> list[Any]:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from laterank.formats.columnar.arrow_rows import Names, numbers
+from laterank.formats.columnar.arrow_rows import Names, numbers, table_of_rows
 from laterank.model.incidents import Incident
-from laterank.model.tables import NAME, SCHEMAS, Rows
+from laterank.model.tables import SCHEMAS, Rows
 from laterank.stream.columns import Array, Columns, concat, length
 from laterank.stream.job_facts import Series
 from laterank.stream.judge.attempt import Attempt, scores_of
@@ -20,27 +20,29 @@ from laterank.stream.judge.layout import Layout
 from laterank.stream.stage_options import StageOptions
 
 _PLACE = ("host", "pid", "node", "cluster", "labels")
-_SERIES = ("gpu", "slot", "comm", "comm_name", "rank", "nranks", "nnodes", "op")
+_NUMERIC = ("pid", "slot", "rank", "nranks", "nnodes")
 
 
-_Identities = dict[str, Array | Names]
+class _Identities(dict[str, Array | Names]):
+    """The columns that say which series a row is about. Each is made when it is first asked for."""
 
+    def __init__(self, every: Sequence[Series]) -> None:
+        self._every = every
 
-def _identities(every: Sequence[Series]) -> _Identities:
-    paths = {name: f"place.{name}" for name in _PLACE} | {name: name for name in _SERIES}
-    values = {name: list(map(attrgetter(path), every)) for name, path in paths.items()}
-    numeric = ("pid", "slot", "rank", "nranks", "nnodes")
-    return {
-        name: np.array(column, np.int32) if name in numeric else Names(column)
-        for name, column in values.items()
-    }
+    def __missing__(self, name: str) -> Array | Names:
+        if name == "transfer_op":
+            # A Send and its Recv are one transfer, whichever of the two names the row.
+            values = ["Send" if each.op == "Recv" else each.op for each in self._every]
+        else:
+            values = list(map(attrgetter(f"place.{name}" if name in _PLACE else name), self._every))
+        return self.setdefault(name, np.array(values, np.int32) if name in _NUMERIC else Names(values))
 
 
 def _names(layout: Layout, of: str) -> _Identities:
     """The identity columns of the layout's series or GPUs, cached along with all else that it derives."""
     cache = vars(layout)
     if f"names of {of}" not in cache:
-        cache[f"names of {of}"] = _identities(getattr(layout, of))
+        cache[f"names of {of}"] = _Identities(getattr(layout, of))
     names: _Identities = cache[f"names of {of}"]
     return names
 
@@ -57,7 +59,7 @@ def _table(name: str, columns: Columns, names: _Identities, rows: Array, **const
         elif column in columns:
             arrays.append(numbers(columns[column], kind))
         else:
-            picked = names[column].take(rows)
+            picked = names["transfer_op" if (name, column) == ("transfers", "op") else column].take(rows)
             arrays.append(pa.array(picked) if isinstance(picked, np.ndarray) else picked)
     return pa.Table.from_arrays(arrays, schema=SCHEMAS[name])
 
@@ -191,15 +193,14 @@ class Results:
                 columns = build(rows) | {"window_start": rows["window"]}
                 columns["window_end"] = rows["window"] + self._options.window_us
                 names = _names(layout, "gpus" if name == "scores" else "series")
-                table = _table(name, columns, names, rows["number"], **labels)
-                self._tables[name].append(_as_sends(table) if name == "transfers" else table)
+                self._tables[name].append(_table(name, columns, names, rows["number"], **labels))
         self._windows.clear()
 
     def rows(self) -> Rows:
         self.flush_windows()
         for name, rows in self._rows.items():
             if rows:
-                self._tables[name].append(pa.Table.from_pylist(rows, SCHEMAS[name]))
+                self._tables[name].append(table_of_rows(SCHEMAS[name], rows))
         return {name: pa.concat_tables(tables) for name, tables in self._tables.items()}
 
 
@@ -225,11 +226,3 @@ def _transfers(rows: Columns) -> Columns:
         "peer": np.where(rows["receiver"] < 0, np.nan, rows["receiver"]),
         "version": rows["count"] * rows["ends"],
     }
-
-
-def _as_sends(transfers: pa.Table) -> pa.Table:
-    """A Send and its Recv are one transfer, whichever of the two names the row."""
-    op = transfers["op"].combine_chunks()
-    names = ["Send" if name == "Recv" else name for name in op.dictionary.to_pylist()]
-    renamed = pa.array(names, NAME).take(op.indices)
-    return transfers.set_column(transfers.schema.get_field_index("op"), transfers.schema.field("op"), renamed)

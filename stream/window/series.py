@@ -19,6 +19,7 @@ from laterank.stream.columns import (
     key_of,
     order_by,
     take,
+    values_of,
 )
 from laterank.stream.job_facts import P2P_OPS, SYNCHRONOUS_OPS, Place, Series
 from laterank.stream.quarantine import enforce
@@ -118,7 +119,7 @@ class SeriesTable(msgspec.Struct):
         first_rows = np.empty(len(keys), np.int64)
         first_rows[codes[::-1]] = np.arange(len(codes))[::-1]
         firsts = records.select([*_IDENTITY, "file_id", "sample"]).take(first_rows[new])
-        values = zip(keys[new].tolist(), *(_values(column) for column in firsts.columns), strict=True)
+        values = zip(keys[new].tolist(), *map(values_of, firsts.columns), strict=True)
         enforce(len(self.series) + len(new), MAX_SERIES_PER_JOB, SERIES)
         numbers[new] = len(self.series) + np.arange(len(new))
         new_ranks = self._add([Series(row[0], Place(*row[1:6]), *row[6:]) for row in values])
@@ -261,12 +262,3 @@ class SeriesTable(msgspec.Struct):
         for series in fresh.series:
             fresh.slots[series.place.host, series.place.pid][series.comm][series.rank] = series.slot
         return fresh
-
-
-def _values(column: pa.ChunkedArray) -> list[object]:
-    if not pa.types.is_dictionary(column.type):
-        return list(column.to_pylist())
-    # Equal strings then share one object, which matters with a hundred thousand series.
-    encoded = column.combine_chunks()
-    names = encoded.dictionary.to_pylist()
-    return [None if code is None else names[code] for code in encoded.indices.to_pylist()]

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from laterank.formats.limits import MAX_COMMS_PER_GPU
+from laterank.formats.limits import MAX_COMMS_PER_GPU, MAX_RANKS
 from laterank.model.batches import Batch, JobProgress, Output, Progress, table_name, tables_by_job
 from laterank.model.frames import END_US
 from laterank.model.tables import SCHEMAS, Rows
@@ -218,12 +218,20 @@ def _columns(table: pa.Table) -> Columns:
         "ts": table["ts"].cast(pa.int64()).to_numpy(),
         "exec_us": np.minimum(table["exec_us"].to_numpy(), _LONGEST_US),
         "bytes": table["bytes"].to_numpy(),
-        "peer": table["peer"].fill_null(-1).to_numpy().astype(np.int64),
-        "queue_us": np.clip(table["queue_us"].fill_null(-1).to_numpy(), -1, _LONGEST_US),
-        "span_us": np.clip(table["span_us"].fill_null(0).to_numpy(), 0, _LONGEST_US),
+        "peer": _within(table["peer"], -1, MAX_RANKS),
+        "queue_us": _within(table["queue_us"], -1, _LONGEST_US),
+        "span_us": _within(table["span_us"], 0, _LONGEST_US),
         "cpu_timed": _is_cpu_timed(table["timing"]),
         "sizes": packed_sizes(*(table[name].to_numpy().astype(np.int64) for name in ("nranks", "nnodes"))),
     }
+
+
+def _within(column: pa.ChunkedArray, least: int, most: int) -> Array:
+    """NULL becomes the least value."""
+    if column.null_count == len(column):
+        return np.full(len(column), least)
+    values: Array = column.fill_null(least).to_numpy().astype(np.int64, copy=False).clip(least, most)
+    return values
 
 
 def _is_cpu_timed(timing: pa.ChunkedArray) -> Array:
@@ -231,5 +239,7 @@ def _is_cpu_timed(timing: pa.ChunkedArray) -> Array:
     names = names if pa.types.is_dictionary(names.type) else names.dictionary_encode()
     # The last entry answers for records that do not say how they were timed.
     by_code = np.array([*(name == "collective_cpu" for name in names.dictionary.to_pylist()), False])
+    if not by_code.any():
+        return np.zeros(len(names), bool)
     cpu_timed: Array = by_code[names.indices.fill_null(-1).to_numpy()]
     return cpu_timed

@@ -174,6 +174,16 @@ def test_a_bad_record_is_explained_and_the_rest_is_read(bad, cause):
     assert reject["offset"] == len(jsonl(record()))
 
 
+@pytest.mark.parametrize("shift", ["", "x"])
+@pytest.mark.parametrize(
+    ("right", "wrong"), [(b":230", b":030"), (b":4096", b":0096"), (b":%d" % TS_US, b":0999999999999999")]
+)
+def test_a_leading_zero_is_refused_beside_a_line_of_the_same_shape(right, wrong, shift):
+    line = jsonl(record(coll="AllReduce" + shift))
+    rows = read(line + line.replace(right, wrong) + line)
+    assert (len(rows["collectives"]), len(rows["rejects"])) == (2, 1)
+
+
 def test_a_record_torn_at_any_byte_is_rejected_and_its_neighbour_is_read():
     line = jsonl(record())
     for cut in range(len(b'{"header":{"id":"0x'), len(line) - 1):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -15,8 +16,13 @@ from laterank.model.hang_facts import FACTS_TABLE, Fact, When
 from laterank.model.tables import NAME, SCHEMAS, Rows
 
 _MAX_REJECTED_CHARS = 1000
-_INT, _REAL = pa.int32(), pa.float64()
+_DTYPES = {pa.int32().id: np.int32, pa.float64().id: np.float64}
 _FACTS_SCHEMA = pa.schema({"job": NAME, "fact": pa.binary()})
+
+
+@lru_cache(1024)
+def _sole_name(name: str) -> pa.Array:
+    return pa.array([name], pa.string())
 
 
 class Names:
@@ -26,8 +32,9 @@ class Names:
         distinct = dict.fromkeys(values)
         self._has_nulls = None in distinct
         known = [value for value in distinct if value is not None]
-        self._dictionary = pa.array(known, pa.string()) if known else None
-        self._codes: Array | None = None
+        self._dictionary, self._codes = None, None
+        if known:
+            self._dictionary = pa.array(known, pa.string()) if len(known) > 1 else _sole_name(known[0])
         if known and len(distinct) > 1:
             codes = {None: -1} | {value: code for code, value in enumerate(known)}
             self._codes = np.fromiter(map(codes.__getitem__, values), np.int32, len(values))
@@ -37,11 +44,8 @@ class Names:
         if self._dictionary is None:
             return pa.nulls(len(index), NAME)
         codes = np.zeros(len(index), np.int32) if self._codes is None else self._codes.take(index)
-        if self._has_nulls:
-            indices = _array(np.maximum(codes, 0), codes < 0, _INT)
-        else:
-            indices = _array(codes, None, _INT)
-        return pa.DictionaryArray.from_arrays(indices, self._dictionary, safe=False)
+        buffers = _buffers(np.maximum(codes, 0), codes < 0) if self._has_nulls else _buffers(codes, None)
+        return pa.DictionaryArray.from_buffers(NAME, len(index), buffers, self._dictionary)
 
 
 def names(values: Sequence[str | None], index: Array) -> pa.Array:
@@ -50,32 +54,42 @@ def names(values: Sequence[str | None], index: Array) -> pa.Array:
 
 def numbers(values: Array, kind: pa.DataType) -> pa.Array:
     """A column of numbers or times, in which NaN becomes NULL. A whole number drops its fraction."""
+    dtype = _DTYPES.get(kind.id, np.int64)
     missing = np.isnan(values) if values.dtype.kind == "f" else None
-    if kind == _REAL:
-        return _array(values.astype(np.float64, copy=False), missing, kind)
-    whole = values if missing is None else np.where(missing, 0, values)
-    return _array(whole.astype(np.int32 if kind == _INT else np.int64, copy=False), missing, kind)
+    if missing is not None and dtype is not np.float64:
+        values = np.where(missing, 0, values)
+    return pa.Array.from_buffers(kind, len(values), _buffers(values.astype(dtype, copy=False), missing))
 
 
-def _array(values: Array, missing: Array | None, kind: pa.DataType) -> pa.Array:
+def _buffers(values: Array, missing: Array | None) -> list[pa.Buffer | None]:
     valid = None
     if missing is not None and np.count_nonzero(missing):
         valid = pa.py_buffer(~np.packbits(missing, bitorder="little"))
-    return pa.Array.from_buffers(kind, len(values), [valid, pa.py_buffer(np.ascontiguousarray(values))])
+    return [valid, pa.py_buffer(np.ascontiguousarray(values))]
 
 
 def table(schema: pa.Schema, columns: dict[str, Any]) -> pa.Table:
-    """Columns are Arrow arrays, or numpy arrays; in a nullable one, ABSENT stands for NULL."""
-    arrays = []
+    """Columns are Arrow arrays, or numpy arrays; in a nullable one, ABSENT stands for NULL.
+
+    One that is left out holds only NULLs.
+    """
+    arrays, count = [], len(next(iter(columns.values())))
     for field in schema:
-        column = columns[field.name]
-        if isinstance(column, np.ndarray):
+        column = columns.get(field.name)
+        if column is None:
+            column = pa.nulls(count, field.type)
+        elif isinstance(column, np.ndarray):
             missing = column == ABSENT if field.nullable else None
             if column.itemsize != field.type.byte_width:
                 column = column.astype(np.int32)
-            column = _array(column, missing, field.type)
+            column = pa.Array.from_buffers(field.type, count, _buffers(column, missing))
         arrays.append(column)
     return pa.Table.from_arrays(arrays, schema=schema)
+
+
+def table_of_rows(schema: pa.Schema, rows: list[dict[str, Any]]) -> pa.Table:
+    """As `Table.from_pylist`, which costs twice as much for a few rows."""
+    return pa.Table.from_struct_array(pa.array(rows, pa.struct(schema)))
 
 
 def when_of(origin: dict[str, Any]) -> When:

@@ -7,15 +7,18 @@ import numpy.typing as npt
 import pyarrow as pa
 from stringzilla import translate
 
+from laterank.formats.limits import ABSENT
+
 Array = npt.NDArray[Any]
 _T = TypeVar("_T")
 
-_ZERO = ord("0")
+_ZERO, _COLON_ZERO = ord("0"), int.from_bytes(b":0", "little")
 # For each count of digits, the mask that keeps the last so many bytes of a window.
 _KEEP = np.tri(17, 16, -1, dtype=np.uint8)[:, ::-1] * np.uint8(255)
 _KEEP_8 = np.ascontiguousarray(_KEEP[:9, 8:]).view("<u8")[:, 0]
 _KEEP_16 = np.ascontiguousarray(_KEEP).view("V16")[:, 0]
 _NIBBLES = bytes(b"0123456789abcdef".find(byte) % 256 for byte in range(256))
+_TO_SHAPE = bytes.maketrans(b"123456789", b"0" * 9)
 _EVERY_BYTE = 0x0101010101010101
 
 
@@ -24,16 +27,55 @@ def windows(text: Array, dtype: str) -> Array:
     return np.ndarray((len(text) - np.dtype(dtype).itemsize + 1,), dtype, text, strides=(1,))
 
 
-def distinct(text: Array, starts: Array, ends: Array) -> tuple[Array, list[bytes]]:
-    """Each slice's index among the distinct slices, and those. The slices must be in order and apart."""
+def _slices(text: Array, starts: Array, ends: Array) -> pa.Array:
+    """Nothing is copied: every other item of the array is null, and is the gap after a slice."""
     bounds = np.empty(2 * len(starts) + 1, np.int32)
     bounds[0:-1:2], bounds[1::2], bounds[-1] = starts, ends, len(text)
-    # Nothing is copied: the gaps between the slices are the null items of an array over the text.
     every_other = pa.py_buffer(b"\x55" * (len(starts) // 4 + 1))
     buffers = [every_other, pa.py_buffer(bounds), pa.py_buffer(text)]
-    encoded = pa.Array.from_buffers(pa.binary(), 2 * len(starts), buffers).dictionary_encode()
-    codes = np.frombuffer(encoded.indices.buffers()[1], np.int32, 2 * len(starts))[::2]
+    return pa.Array.from_buffers(pa.binary(), 2 * len(starts), buffers)
+
+
+def _distinct_items(items: pa.Array, step: int = 1) -> tuple[Array, list[bytes]]:
+    encoded = items.dictionary_encode()
+    codes = np.frombuffer(encoded.indices.buffers()[1], np.int32, len(items))[::step]
     return codes.astype(np.intp), encoded.dictionary.to_pylist()
+
+
+def distinct(text: Array, starts: Array, ends: Array) -> tuple[Array, list[bytes]]:
+    """Each slice's index among the distinct slices, and those. The slices must be in order and apart."""
+    return _distinct_items(_slices(text, starts, ends), 2)
+
+
+def to_shape(text: bytes) -> bytes:
+    """The text with every digit made 0: equal for texts that differ only in their numbers' values."""
+    shape: bytes = translate(text, _TO_SHAPE)
+    return shape
+
+
+class Shapes:
+    """The shapes of some slices of a text, which must be in order and apart."""
+
+    def __init__(self, text: Array, starts: Array, ends: Array) -> None:
+        _, bounds, packed = _slices(text, starts, ends).drop_null().buffers()
+        self._bounds = np.frombuffer(bounds, np.int32, len(starts) + 1)
+        self._text = np.frombuffer(packed, np.uint8, self._bounds[-1])
+        self._shape = np.frombuffer(translate(self._text.data, _TO_SHAPE), np.uint8)
+
+    def distinct(self) -> tuple[Array, list[bytes]]:
+        """Each slice's index among the distinct shapes, and those."""
+        buffers = [None, pa.py_buffer(self._bounds), pa.py_buffer(self._shape)]
+        return _distinct_items(pa.Array.from_buffers(pa.binary(), len(self._bounds) - 1, buffers))
+
+    def with_leading_zeros(self) -> Array:
+        """The slices in which a colon is followed by a 0 and another digit."""
+        found = []
+        for start in (0, 1):
+            pairs = self._text[start : start + (len(self._text) - 1 - start) // 2 * 2].view("<u2")
+            found.append(2 * (pairs == _COLON_ZERO).nonzero()[0] + start)
+        colons = np.concatenate(found)
+        after: Array = self._bounds.searchsorted(colons[self._shape[colons + 2] == _ZERO], "right")
+        return after - 1
 
 
 def first_of_each(codes: Array, count: int) -> Array:
@@ -102,8 +144,19 @@ def recode(parts: list[tuple[list[_T], dict[str, Array]]], name: str) -> list[_T
 
 
 def join_in_order(parts: list[dict[str, Array]]) -> dict[str, Array]:
-    """Joins columns by rising `position`. All parts but the last follow one another already."""
-    columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[-1]}
+    """Joins columns by rising `position`. All parts but the last follow one another already.
+
+    A column that a part lacks is ABSENT in its rows. One that no row has may be left out.
+    """
+    filled = [part for part in parts if len(part["position"])]
+    if len(filled) <= 1:
+        return filled[0] if filled else parts[-1]
+    columns = {
+        name: np.concatenate(
+            [part[name] if name in part else np.full(len(part["position"]), ABSENT) for part in filled]
+        )
+        for name in dict.fromkeys(name for part in filled for name in part)
+    }
     if not len(parts[-1]["position"]):
         return columns
     order = np.argsort(columns["position"], kind="stable")

@@ -74,7 +74,7 @@ class CallReader:
 
     def _read_leads(self, block: Block, starts: Array, ends: Array, source: Text) -> tuple[Array, Array]:
         """Each line's time, and where its host begins."""
-        lead_of, shapes = buffers.distinct(block.shape, starts, ends)
+        lead_of, shapes = buffers.Shapes(block.text, starts, ends).distinct()
         places = np.array(self._leads.look_up(shapes, lambda i: _lead_places(shapes[i]))).T
         ts = np.full(len(starts), ABSENT)
         stamped = np.flatnonzero(places[1].take(lead_of))

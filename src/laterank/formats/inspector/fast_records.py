@@ -22,6 +22,8 @@ from laterank.formats.inspector.record_parser import Record, read_record
 from laterank.formats.limits import ABSENT, MAX_BYTES, MAX_EXEC_US, BadLine
 
 _TS_DIGITS = 16
+# A time with fewer digits would have a leading zero.
+_LEAST_TS_US = max(limits.FIRST_TS_US, 10 ** (_TS_DIGITS - 1))
 # The widest shape sets the cost of every line beside it. NCCL has at most 64 channels.
 _MAX_KERNELS = _MAX_PINNED = 128
 _PAIRS = rb'"\w++":(?:"[^"\\]*+"|[\d.]++)(?:,"\w++":(?:"[^"\\]*+"|[\d.]++))*+'
@@ -86,7 +88,7 @@ class Operations:
 
     members: list[Member]
     kinds: list[OpKind]
-    # Also position, seq, bytes, exec_us, peer, ts, queue_us, span_us and dump_delay_us.
+    # Also position, seq, bytes, exec_us and ts, and if any record has them, peer and the three delays.
     columns: dict[str, Array]
 
 
@@ -102,7 +104,7 @@ class ShapeReader:
 
     def read(self, block: Block) -> tuple[Operations | None, Array]:
         """The regular records, and the positions of all other lines."""
-        text, shape = block.text, block.shape
+        text = block.text
         hits, last_hits, all_starts = block.scan(b"{")
         first_hits, all_ends = np.concatenate(([0], last_hits[:-1] + 1)), hits[last_hits] + 1
         lines = np.flatnonzero(last_hits - first_hits >= 4)
@@ -112,11 +114,10 @@ class ShapeReader:
         # The braces of a record open the line, the header, the metadata and the body.
         metadata, bodies = hits[first_hits[lines] + 2], hits[first_hits[lines] + 3]
 
-        good = np.ones(len(all_starts), bool)
+        good, body_shapes = np.ones(len(lines), bool), buffers.Shapes(text, bodies, ends)
         # JSON forbids leading zeros, and a shape does not show them.
-        good[np.searchsorted(all_ends, block.leading_zeros(), "right")] = False
-        good = good[lines]
-        ts = self._take_timestamps(text, shape, metadata, bodies, good)
+        good[body_shapes.with_leading_zeros()] = False
+        ts = self._take_timestamps(text, metadata, bodies, good)
         member_of, heads = buffers.distinct(text, starts, bodies)
         members = [
             member or _NO_MEMBER
@@ -124,7 +125,7 @@ class ShapeReader:
         ]
         nranks = np.array([member.nranks for member in members])[member_of]
 
-        shape_of, keys = buffers.distinct(shape, bodies, ends)
+        shape_of, keys = body_shapes.distinct()
         samples = buffers.first_of_each(shape_of, len(keys))
         validated = self._shapes.look_up(
             keys, lambda i: _validate_body(text[bodies[samples[i]] : ends[samples[i]]].tobytes())
@@ -134,31 +135,34 @@ class ShapeReader:
         _check_pinned(text, bodies, shapes, shape_of, good)
 
         columns = _numbers(text, bodies, shapes, shape_of, ts, good)
-        good &= columns["peer"] < nranks
+        if "peer" in columns:
+            good &= columns["peer"] < nranks
         columns |= {"position": starts + block.base, "member": member_of, "kind": shape_of, "ts": ts}
-        if not good.all():
+        left = all_starts[:0]
+        if np.count_nonzero(good) < len(all_starts):
             columns = {name: column[good] for name, column in columns.items()}
-        left = np.delete(all_starts, lines[good]) + block.base
+            left = np.delete(all_starts, lines[good]) + block.base
         return Operations(members, [found.kind for found in shapes], columns), left
 
-    def _take_timestamps(self, text: Array, shape: Array, starts: Array, ends: Array, good: Array) -> Array:
+    def _take_timestamps(self, text: Array, starts: Array, ends: Array, good: Array) -> Array:
         """Reads the dump times, and blanks them in the text."""
-        ts_ends = self._ts_ends(shape, starts, ends)
+        ts_ends = self._ts_ends(text, starts, ends)
         good &= ts_ends > starts
         ts = buffers.decimals(text, ts_ends, np.array([_TS_DIGITS])).view(np.int64)
-        good &= (ts >= limits.FIRST_TS_US) & (ts < limits.END_TS_US)
+        good &= (ts >= _LEAST_TS_US) & (ts < limits.END_TS_US)
         buffers.windows(text, f"S{_TS_DIGITS}")[ts_ends[good] - _TS_DIGITS] = _BLANK_TS
         return ts
 
-    def _ts_ends(self, shape: Array, starts: Array, ends: Array) -> Array:
+    def _ts_ends(self, text: Array, starts: Array, ends: Array) -> Array:
         """Where each line's dump time ends, or else where its metadata starts."""
-        first = shape[starts[0] : ends[0]].tobytes()
-        # Mostly all lines are alike up to there.
+        first = buffers.to_shape(text[starts[0] : ends[0]].tobytes())
+        # Mostly all lines have the key and the time at the same place, between the same two characters.
         if (end := _ts_end(first)) and (ends - starts).min() > end:
-            leads = buffers.windows(shape, f"V{end + 1}")[starts]
-            if leads.tobytes() == first[: end + 1] * len(starts):
+            start = end - _TS_DIGITS - len(_TS_KEY) - 1
+            pairs = buffers.windows(text, f"V{end + 1 - start}")[starts + start]
+            if buffers.to_shape(pairs.tobytes()) == first[start : end + 1] * len(starts):
                 return starts + end
-        place_of, keys = buffers.distinct(shape, starts, ends)
+        place_of, keys = buffers.Shapes(text, starts, ends).distinct()
         found = self._ts_places.look_up(keys, lambda i: _ts_end(keys[i]))
         return np.asarray(starts + np.array([end or 0 for end in found])[place_of])
 
@@ -232,8 +236,8 @@ def _padded(rows: list[tuple[int, ...]], filler: tuple[int, ...]) -> Array:
 
 
 def _check_pinned(text: Array, bodies: Array, shapes: list[_Shape], shape_of: Array, good: Array) -> None:
-    lines = np.flatnonzero(np.array([bool(shape.pinned) for shape in shapes])[shape_of])
-    if len(lines):
+    if any(is_pinned := [bool(shape.pinned) for shape in shapes]):
+        lines = np.flatnonzero(np.array(is_pinned)[shape_of])
         pins = _padded([shape.pinned for shape in shapes], (0, ord("{"))).T.take(shape_of[lines], axis=1)
         good[lines] &= (text.take(pins[::2] + bodies[lines]) == pins[1::2]).all(axis=0)
 
@@ -256,11 +260,14 @@ def _numbers(
         good[wide] &= (size_digits[wide] == 20) & (leading == 2**64 // 10**16) & (size[wide] > 0)
     exec_us = field(b"exec_time_us")[0]
     good &= (size <= MAX_BYTES) & (exec_us <= MAX_EXEC_US)
-    peer, _, peer_digits = field(b"peer")
-    peer[peer_digits == 0] = ABSENT
+    columns = {"seq": field(b"sn")[0], "bytes": size, "exec_us": exec_us}
+    if places[2 * _FIELDS.index(b"peer")].any():
+        peer, _, peer_digits = field(b"peer")
+        columns["peer"] = np.where(peer_digits > 0, peer, ABSENT)
 
-    queue_us, span_us, dump_delay_us = np.full((3, len(bodies)), ABSENT)
-    if len(traced := np.flatnonzero(np.array([bool(shape.kernels) for shape in shapes])[shape_of])):
+    if any(is_traced := [bool(shape.kernels) for shape in shapes]):
+        traced = np.flatnonzero(np.array(is_traced)[shape_of])
+        queue_us, span_us, dump_delay_us = np.full((3, len(bodies)), ABSENT)
         kernels = _padded([shape.kernels for shape in shapes], (0, 0)).T.take(shape_of[traced], axis=1)
         times = buffers.decimals(text, kernels[::2] + bodies[traced], kernels[1::2])
         # Subtracting one wraps the zeros of unread channels round, so that min() ignores them.
@@ -270,5 +277,5 @@ def _numbers(
         queue_us[traced] = np.where((start > 0) & (enqueued > 0), start - enqueued, ABSENT)
         span_us[traced] = np.where((start > 0) & (stop > 0), stop - start, ABSENT)
         dump_delay_us[traced] = np.where(stop > 0, ts[traced] - stop, ABSENT)
-    columns = {"seq": field(b"sn")[0], "bytes": size, "exec_us": exec_us, "peer": peer}
-    return columns | {"queue_us": queue_us, "span_us": span_us, "dump_delay_us": dump_delay_us}
+        columns |= {"queue_us": queue_us, "span_us": span_us, "dump_delay_us": dump_delay_us}
+    return columns

@@ -53,9 +53,7 @@ class RecordDecoder(FormatDecoder):
         read = [self._reader.read(block) for block in text.blocks()]
         irregular = _parse_one_by_one(text, np.concatenate([left for _, left in read]), rare)
         parts = [*(regular for regular, _ in read if regular), irregular]
-        members = buffers.recode([(part.members, part.columns) for part in parts], "member")
-        kinds = buffers.recode([(part.kinds, part.columns) for part in parts], "kind")
-        merged = Operations(members, kinds, buffers.join_in_order([part.columns for part in parts]))
+        merged = _joined(parts)
         if len(merged.columns["position"]):
             self._reject_extra_days(text, merged, rare)
         return {"collectives": _collectives(text, merged)} if len(merged.columns["position"]) else {}
@@ -75,6 +73,17 @@ class RecordDecoder(FormatDecoder):
 
     def restore(self, snapshot: bytes) -> None:
         self._day_limit = msgspec.msgpack.decode(snapshot, type=DayLimit)
+
+
+def _joined(parts: list[Operations]) -> Operations:
+    members: list[Member] = []
+    kinds: list[OpKind] = []
+    for part in parts:
+        part.columns["member"] += len(members)
+        part.columns["kind"] += len(kinds)
+        members += part.members
+        kinds += part.kinds
+    return Operations(members, kinds, buffers.join_in_order([part.columns for part in parts]))
 
 
 def _parse_one_by_one(text: Text, positions: Array, rare: RareRows) -> Operations:
