@@ -56,7 +56,8 @@ def compare_plain(figures: Figures, plain: Files, rounds: int) -> costs.Cost:
 
 def show_stages(figures: Figures, plain: Files) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        output = costs.measure("bench.speed.stages", plain.folder, f"{folder}/db", JOB_REGEX).output
+        arguments = "bench.speed.stages", plain.folder, f"{folder}/db", JOB_REGEX
+        output = costs.measure("bench.speed.tuned", *arguments).output
     for stage, cpu_s in json.loads(output).items():
         figures.rate(f"  {stage} ({cpu_s:.2f} s)", plain.records, cpu_s)
 

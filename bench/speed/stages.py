@@ -1,6 +1,6 @@
 """`laterank run`'s work in one thread, with the CPU time of each stage. Prints them as JSON.
 
-python -m bench.speed.stages FILES_FOLDER NEW_DB_FOLDER JOB_REGEX
+python -m bench.speed.tuned bench.speed.stages FILES_FOLDER NEW_DB_FOLDER JOB_REGEX
 """
 
 import json
@@ -15,7 +15,6 @@ from laterank.local.pipeline import INSERT_BYTES
 from laterank.local.run_options import PipelineOptions
 from laterank.model.batches import Frames
 from laterank.producers.tail.tailer import Tailer
-from laterank.runtime.process import tune_process
 from laterank.store.client import open_store
 from laterank.store.row_buffer import RowBuffer
 from laterank.store.store_options import StoreOptions
@@ -43,9 +42,9 @@ def cpu_by_stage(files: str, db: str, job_regex: str) -> Counter[str]:
         spent_s["start, with a new store"] = time.process_time()
         while not tailer.finished:
             with stage("read and filter"):
-                frames, now_ms = tailer.poll(), time.time_ns() // 1_000_000
+                draft, now_ms = tailer.poll_draft(), time.time_ns() // 1_000_000
             with stage("decode"):
-                decoded = first.decode.process(Frames([(now_ms, frame) for frame in frames], now_ms))
+                decoded = first.decode.process(Frames([(now_ms, draft)], now_ms))
             with stage("windows"):
                 windowed = first.window.process(decoded.forward[0])
             with stage("match"):
@@ -60,5 +59,4 @@ def cpu_by_stage(files: str, db: str, job_regex: str) -> Counter[str]:
 
 
 if __name__ == "__main__":
-    tune_process("run")
     print(json.dumps(cpu_by_stage(*sys.argv[1:])))

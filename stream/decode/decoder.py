@@ -12,7 +12,7 @@ from laterank.formats.columnar.joined_text import Source, Text, origin_columns
 from laterank.formats.protocol import FormatDecoder
 from laterank.formats.registry import FORMATS
 from laterank.model.batches import join_rows
-from laterank.model.frames import Chunk, Frame, Refusal
+from laterank.model.frames import Chunk, Draft, Frame, Refusal
 from laterank.model.tables import Rows
 
 _MAX_OFFSET = 2**62
@@ -32,12 +32,16 @@ class JobInput:
     refusals: list[tuple[Refusal, int]] = field(default_factory=list)
 
 
-def inputs_by_job(frames: Sequence[Frame]) -> dict[str, JobInput]:
+def inputs_by_job(frames: Sequence[Frame | Draft]) -> dict[str, JobInput]:
     jobs: dict[str, JobInput] = defaultdict(JobInput)
     for frame in frames:
         read_at_us = frame.header.read_at_us
-        for chunk, start, end in frame.spans():
-            jobs[chunk.job].sources.append(Source(chunk, read_at_us, frame.text, start, end))
+        if isinstance(frame, Draft):
+            for chunk, text in zip(frame.header.chunks, frame.texts, strict=True):
+                jobs[chunk.job].sources.append(Source(chunk, read_at_us, text, 0, len(text)))
+        else:
+            for chunk, start, end in frame.spans():
+                jobs[chunk.job].sources.append(Source(chunk, read_at_us, frame.text, start, end))
         for refusal in frame.header.refusals:
             jobs[refusal.job].refusals.append((refusal, read_at_us))
     return dict(jobs)

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import msgspec
-import pyarrow as pa
 
 from laterank.model.batches import Batch, Frames, Output
 from laterank.model.errors import BadInput, BadMessage
@@ -26,13 +25,12 @@ from laterank.transport.assembler import Assembler
 from laterank.transport.frame_codec import decode_frame
 from laterank.transport.record import Record
 from laterank.transport.topics import Topics
-from laterank.transport.worker_messages import STAGES, Clocks, StageName, Stamp
+from laterank.transport.worker_messages import RECORD_TABLES, STAGES, Clocks, StageName, Stamp
 
 # These decide how frames are grouped into calls. A replay must group them the same way, so changing them
 # changes the format.
 _CALL_TEXT_BYTES = 8 << 20
 _CALL_SPAN_MS = 500
-_RAW_TABLES = ("collectives", "calls")
 
 
 class _Saved(msgspec.Struct):
@@ -87,7 +85,7 @@ class Task(ABC):
             yield from (
                 (self._topics.match, partition, value) for partition in partitions for value in values
             )
-        if rows := {name: _slim(name, table) for name, table in output.rows.items() if table.num_rows}:
+        if rows := worker_messages.slim(output.rows):
             # Shifted by stage, so that one busy job's rows do not all go to one sink.
             partition = (self.partition + STAGES.index(self.name)) % self._topics.partitions
             for value in worker_messages.split_payload(stamp, worker_messages.encode_rows(rows)):
@@ -193,15 +191,8 @@ class _BatchTask(Task):
         return worker_messages.decode_batch(sender, content)
 
 
-def _slim(name: str, table: pa.Table) -> pa.Table:
-    """Leaves out the raw rows' columns that hold only NULLs: a quarter of a plain record's bytes."""
-    if name not in _RAW_TABLES:
-        return table
-    return table.select([at for at, column in enumerate(table.columns) if column.null_count < len(column)])
-
-
 def decoded_records(output: Output) -> int:
-    return sum(output.rows[name].num_rows for name in _RAW_TABLES if name in output.rows)
+    return sum(output.rows[name].num_rows for name in RECORD_TABLES if name in output.rows)
 
 
 def new_task(name: StageName, partition: int, topics: Topics, options: StageOptions) -> Task:

@@ -19,13 +19,13 @@ from typing import BinaryIO, NoReturn
 
 import msgspec
 
-from laterank.model.batches import Frames, Output
+from laterank.model.batches import Batch, Frames, Output
 from laterank.model.errors import BadInput, LaterankError
 from laterank.producers.tail.tailer import Tailer
 from laterank.runtime.process import die_with_parent
 from laterank.stream.decode_and_window import DecodeAndWindow
 from laterank.stream.stage_options import StageOptions
-from laterank.transport.worker_messages import decode_batch, decode_rows, encode_batch, encode_rows
+from laterank.transport.worker_messages import from_streams, slim, to_streams
 
 _PIPE_BYTES = 1 << 20
 # How many polls, of about 3 MB each, may queue while the store is created or many windows are judged.
@@ -49,14 +49,14 @@ Polls = Generator[tuple[Status, Output], None, None]
 def decoded(tailer: Tailer, options: StageOptions) -> Polls:
     stage, jobs = DecodeAndWindow(0, 1, options), dict[str, None]()
     while not tailer.finished:
-        frames, now_ms = tailer.poll(), time.time_ns() // 1_000_000
+        draft, now_ms = tailer.poll_draft(), time.time_ns() // 1_000_000
         if tailer.finished and not tailer.found_nccl:
             raise BadInput(tailer.no_data_message())
-        jobs |= dict.fromkeys(watermark.job for frame in frames for watermark in frame.header.watermarks)
+        jobs |= dict.fromkeys(watermark.job for watermark in draft.header.watermarks)
         status = Status([], tailer.bytes_read, tailer.bytes_total, tailer.finished)
         if tailer.finished:
             status.jobs, status.problems = list(jobs), tailer.problems
-        yield status, stage.process(Frames([(now_ms, frame) for frame in frames], now_ms))
+        yield status, stage.process(Frames([(now_ms, draft)], now_ms))
 
 
 def in_second_process(polls: Polls) -> Polls:
@@ -93,7 +93,7 @@ def _serve(polls: Polls, pipe: BinaryIO) -> NoReturn:
     """Sends each poll, or the BadInput that ended them. Only our own parent reads the pipe."""
 
     def write(message: object) -> None:
-        pickle.dump(message, pipe)
+        pickle.dump(message, pipe, protocol=5)  # This one writes large buffers without a copy.
         pipe.flush()
 
     try:
@@ -101,7 +101,8 @@ def _serve(polls: Polls, pipe: BinaryIO) -> NoReturn:
             writing: deque[Future[None]] = deque()
             try:
                 for status, output in polls:
-                    message = status, encode_rows(output.rows), encode_batch(output.forward[0])
+                    batch = output.forward[0]
+                    message = status, to_streams(slim(output.rows)), batch.progress, to_streams(batch.tables)
                     writing.append(writer.submit(write, message))
                     if len(writing) > _MOST_AHEAD:
                         writing.popleft().result()
@@ -126,5 +127,5 @@ def _receive(pipe: BinaryIO) -> Polls:
             ) from None
         if isinstance(message, BadInput):
             raise message
-        status, rows, batch = message
-        yield status, Output(decode_rows(rows), {0: decode_batch(0, batch)})
+        status, rows, progress, tables = message
+        yield status, Output(from_streams(rows), {0: Batch(0, progress, from_streams(tables))})

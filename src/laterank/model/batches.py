@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import msgspec
 import pyarrow as pa
 
-from laterank.model.frames import Frame
+from laterank.model.frames import Draft, Frame
 from laterank.model.tables import Rows
 
 
@@ -37,7 +37,7 @@ class Frames:
     """The decode stage's input. Without frames, it still lets time pass."""
 
     # Each frame, with the pipeline time at which it was appended to Kafka.
-    appended: Sequence[tuple[int, Frame]]
+    appended: Sequence[tuple[int, Frame | Draft]]
     clock_ms: int
     # By job: rows that never were text, such as the simulator's.
     decoded: dict[str, Rows] = field(default_factory=dict)

@@ -134,6 +134,7 @@ class Draft:
     """A frame whose text is still in pieces. Joining them would take a tenth of an agent's time."""
 
     header: FrameHeader
+    # A tailer gives one for each chunk, which is what the decode stage takes.
     texts: list[bytes]
 
     def joined(self) -> Frame:

@@ -5,6 +5,7 @@ fragments, each of which carries the payload's stamp: who sent it, and at which 
 """
 
 import struct
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -25,6 +26,7 @@ TICK = _TICK_TAG + bytes([FORMAT_VERSION])
 
 StageName = Literal["decode", "match", "judge"]
 STAGES: tuple[StageName, ...] = ("decode", "match", "judge")
+RECORD_TABLES = ("collectives", "calls")
 # For some decode partitions, the pipeline time up to which each has nothing to send.
 Clocks = dict[int, int]
 
@@ -103,20 +105,40 @@ class _ClockContent(msgspec.Struct, array_like=True):
 _CONTENT, _CLOCKS = msgspec.msgpack.Decoder(_Content), msgspec.msgpack.Decoder(_ClockContent)
 
 
-def _encode(tables: Rows, progress: Progress | None) -> bytes:
+def slim(rows: Rows) -> Rows:
+    """Leaves out empty tables, and records' columns that hold only NULLs: a quarter of their bytes."""
+    return {
+        name: table.select([at for at, column in enumerate(table.columns) if column.null_count < len(column)])
+        if name in RECORD_TABLES
+        else table
+        for name, table in rows.items()
+        if table.num_rows
+    }
+
+
+def to_streams(tables: Rows) -> dict[str, pa.Buffer]:
     streams = {}
     for name, table in tables.items():
         buffer = pa.BufferOutputStream()
         with pa.ipc.new_stream(buffer, table.schema) as writer:
             writer.write_table(table)
-        streams[name] = memoryview(buffer.getvalue())
+        streams[name] = buffer.getvalue()
+    return streams
+
+
+def from_streams(streams: Mapping[str, bytes | pa.Buffer]) -> Rows:
+    return {name: pa.ipc.open_stream(stream).read_all() for name, stream in streams.items()}
+
+
+def _encode(tables: Rows, progress: Progress | None) -> bytes:
+    streams = {name: memoryview(stream) for name, stream in to_streams(tables).items()}
     return msgspec.msgpack.encode((streams, progress))
 
 
 def _decode(content: bytes) -> tuple[Rows, Progress | None]:
     try:
         decoded = _CONTENT.decode(content)
-        tables = {name: pa.ipc.open_stream(stream).read_all() for name, stream in decoded.tables.items()}
+        tables = from_streams(decoded.tables)
     except (msgspec.DecodeError, pa.ArrowException, OSError) as error:
         raise BadMessage(f"its content is unreadable: {error}") from None
     return tables, decoded.progress
