@@ -119,6 +119,20 @@ MISLEADING = {
     "lost records and skewed clocks make transfers look slow": Job("harmless", "lossy", 42),
     "a host-mate waits in an unrecorded all-to-all": Job("late", "old", 17),
     "most records are lost": Job("late", "old-slow", 13),
+    "peers wait out rank 0's checkpoints in an all-to-all": Job("harmless", "env", 5_000_264),
+    "one record of each group is kept, and all GPUs slow down": Job("harmless", "old", 5_000_051),
+    "a pipeline without Send and Recv, whose ends are few of its GPUs": Job("harmless", "old", 5_000_063),
+    "gaps in the records, and longer sequences": Job("harmless", "old-slow", 5_000_014),
+    "gaps in the records, and a host that is behind at first": Job("harmless", "old-slow", 5_000_037),
+    "half the records are lost, and the steps keep their pace": Job("harmless", "lossy", 5_000_007),
+    "the delay spreads to every interleaved pipeline": Job("late", "env", 5_000_093),
+    "a pair that meets too often to be a pipeline's ends": Job("late", "env", 5_000_103),
+}
+UNDECIDED = {
+    "overlap seems to hide all of the lateness": Job("late", "graphs", 5_000_001),
+    "a slow host, on some of whose rails overlap shows": Job("late", "defaults", 5_000_001),
+    "hosts whose clocks are ahead end the job alone": Job("late", "defaults", 5_000_018),
+    "the ends of a pipeline seem to overlap by chance": Job("late", "old", 5_000_027),
 }
 
 
@@ -127,6 +141,12 @@ def test_misleading_records_page_no_innocent(name):
     job = run_simulated(MISLEADING[name])
     assert job.page_verdicts == ({"late_rank"} if job.truth.pages else set()), describe(job)
     assert job.innocents_paged == [], describe(job)
+
+
+@pytest.mark.parametrize("name", UNDECIDED)
+def test_a_costly_fault_that_cannot_be_named_is_not_called_healthy(name):
+    job = run_simulated(UNDECIDED[name])
+    assert (job.verdict, job.page_verdicts) == ("insufficient_data", set()), describe(job)
 
 
 @pytest.mark.parametrize("name", ANSWERS)

@@ -54,7 +54,7 @@ class Attempt(AttemptState):
     ) -> None:
         self.review(RecordsArrived(int(rows["first_us"].min()), window_end_us), options)
         sampled = self.observe(rows, fastest, window_end_us, options)
-        self.conclude(find_blind_spots(self, siblings, options.page_score), options)
+        self.conclude(find_blind_spots(self, siblings, options), options)
         self.review(WindowClosed(rows, fastest, sampled), options)
 
     def roster(self) -> Roster:

@@ -34,10 +34,11 @@ def find_waiting(layout: Layout, shares: Array) -> Waiting:
     paid = np.clip(paid, 0, carried)
     # The nearer the peers come to never leaving NCCL, the less of the final delay shows as lateness.
     likely_paid = np.minimum(paid / np.maximum(1 - carried, constants.SATURATED), carried)
-    # A pipeline's stages always wait for each other. Only what a neighbour waits beyond its peers counts.
+    # A pipeline's stages always wait for each other, so each end of a lane is measured against its peers.
+    # When the delay spreads to the peers' pipelines, the culprit is the one end that waits less than they do.
     by_lanes = np.where(layout.exchanges, -held_up, 0)
     gpu, neighbour = layout.neighbours
-    np.maximum.at(by_lanes, gpu, held_up[neighbour])
+    np.maximum.at(by_lanes, gpu, held_up[neighbour] + np.maximum(-held_up[gpu], 0))
     return Waiting(late, carried - likely_paid, carried - paid, held_up, np.maximum(late, by_lanes))
 
 
@@ -68,7 +69,7 @@ def find_excess(
     gpu, _, spans_hosts = layout.groups
     seeming = np.minimum(least.lead(spans_hosts, 0), constants.TRUSTED_SCORES * page_score)
     needed = np.maximum(seeming, max(lengthened, page_score))[gpu] / 2
-    counts = spans_hosts | (layout.host.max() == 0) | (likely.highest >= needed)
+    counts = spans_hosts | (layout.host.max() == 0) | (np.minimum(likely.highest, whole.highest) >= needed)
     counts |= whole.highest >= np.maximum(needed, constants.INNER_PART * whole.lead(spans_hosts, 0)[gpu])
 
     grown = grown * layout.lacks_peers

@@ -7,15 +7,16 @@ import numpy as np
 from laterank.model.blind_spots import BlindSpot
 from laterank.stream.judge import constants
 from laterank.stream.judge.attempt_state import AttemptState
+from laterank.stream.stage_options import StageOptions
 
 
 def find_blind_spots(
-    attempt: AttemptState, siblings: Sequence[AttemptState], page_score: float
+    attempt: AttemptState, siblings: Sequence[AttemptState], options: StageOptions
 ) -> list[BlindSpot]:
     """`siblings` are the job's other attempts that run at the same time."""
     layout, scorer = attempt.layout, attempt.scorer
     if attempt.pairs_stages or not scorer.past.known:
-        attempt.pairs_stages = _pairs_stages(attempt, page_score)
+        attempt.pairs_stages = _pairs_stages(attempt, options)
     has_lanes = bool(layout.of_series["p2p"].any())
     like_a_stage = attempt.pairs_stages or any(_in_lock_step(attempt, other) for other in siblings)
     # A stage computes and waits outside its collectives. A benchmark of NCCL never leaves them.
@@ -34,7 +35,7 @@ def find_blind_spots(
     return [name for name, holds in found.items() if holds]
 
 
-def _pairs_stages(attempt: AttemptState, page_score: float) -> bool:
+def _pairs_stages(attempt: AttemptState, options: StageOptions) -> bool:
     """Whether the attempt looks like the first and last stage of a pipeline.
 
     The two exchange the gradients of their shared embedding in pairs. The first stage ends its step last, so
@@ -42,11 +43,17 @@ def _pairs_stages(attempt: AttemptState, page_score: float) -> bool:
     """
     facts, steps = attempt.layout.of_series, attempt.scorer.steps
     # Replicas that shard or overlap their gradients are no pair of stages.
-    replicas = np.bincount(facts["comm"], facts["gathers"] | facts["scatters"] | steps.overlaps) > 0
-    pairs = (facts["nranks"] == 2) & (facts["rank"] == 0) & ~replicas[facts["comm"]]
-    late = steps.series["behind_us"] > constants.RESOLVED_SCORES * page_score * steps.age_us()
-    firsts = len(np.unique(facts["gpu"][pairs & late]))
-    return 2 * firsts >= constants.WHOLE_HOST_SHARE * len(attempt.layout.gpus)
+    # One collective in each step can seem to overlap by chance, so only certain overlap undoes a finding.
+    overlaps = steps.channels["overlapped"][facts["channel"]] if attempt.pairs_stages else steps.overlaps
+    replicas = np.bincount(facts["comm"], facts["gathers"] | facts["scatters"] | overlaps) > 0
+    pairs = (facts["nranks"] == 2) & ~replicas[facts["comm"]]
+    launches = steps.series["ops"] * steps.launch_shares()[facts["channel"]]
+    pairs &= launches * constants.SHORTEST_PIPELINE_STEP_US <= steps.age_us() + options.window_us
+    late = steps.series["behind_us"] > constants.RESOLVED_SCORES * options.page_score * steps.age_us()
+    firsts, paired = (
+        len(np.unique(facts["gpu"][each])) for each in (pairs & late & (facts["rank"] == 0), pairs)
+    )
+    return firsts > 0 and 2 * firsts >= constants.WHOLE_HOST_SHARE * paired
 
 
 def _in_lock_step(attempt: AttemptState, other: AttemptState) -> bool:

@@ -8,7 +8,7 @@ from laterank.stream.columns import Array
 from laterank.stream.judge import constants, drift
 from laterank.stream.judge.cost import Assessment
 from laterank.stream.judge.layout import Layout
-from laterank.stream.judge.measure import PAUSED
+from laterank.stream.judge.measure import OPS, PAUSED, WALL
 from laterank.stream.judge.scorer import BY_OWN_TIME, LOST, Scorer
 
 # Scorer.assess for one layout and paging score.
@@ -30,7 +30,10 @@ class Suspicion:
         before = scorer.history[BY_OWN_TIME, gpu, : -self.samples]
         calm_samples = int((before < constants.PART_OF_WORST * self.run.excess[gpu]).sum())
         self.was_calm = calm_samples > constants.LEAST_PAST_SAMPLES
+        self.has_gaps = bool(scorer.coverage()[gpu] < constants.WHOLE_WITH_LITTLE_LOSS)
         proof_scores = constants.PROOF_IN_DOUBT_SCORES if scorer.undecided else 1
+        if self.has_gaps:
+            proof_scores = constants.PROOF_WITH_GAPS
         if not self.was_calm:
             proof_scores = constants.PROOF_IN_SHORT_PAST_SCORES
         self.is_proven = bool(self.trimmed.measured[gpu] >= proof_scores * page_score)
@@ -68,7 +71,12 @@ def _may_be_in_first_step(case: Suspicion) -> bool:
 def _writes_checkpoints(case: Suspicion) -> bool:
     """Rank 0 pauses again and again by design. Any other GPU must have done so several times."""
     scorer, gpu = case.scorer, case.gpu
-    paused_us = scorer.history[PAUSED, gpu, -case.samples :]
+    span = scorer.history[:, gpu, -case.samples :]
+    paused_us = span[PAUSED]
+    if case.layout.sends[gpu] and scorer.past.known:
+        # Peers that wait out a pause in Send and Recv are on time for the collective that would show it.
+        longer_us = span[WALL] - span[OPS] * scorer.past.period_us
+        paused_us = np.maximum(paused_us, longer_us * (longer_us > span[OPS] * constants.PAUSE_US))
     pauses = int((paused_us > 0).sum())
     # In a job with long steps, every step's delay is a long one.
     if pauses >= constants.FAULTY_SHARE * case.samples:
@@ -82,10 +90,15 @@ def _writes_checkpoints(case: Suspicion) -> bool:
 def _may_overlap_unseen(case: Suspicion) -> bool:
     """The single slot of old plugins can hide overlap, which makes a GPU that is 1% slower look very slow."""
     scorer, gpu = case.scorer, case.gpu
-    has_gaps = scorer.coverage()[gpu] < constants.WHOLE_WITH_LITTLE_LOSS
-    unsure = bool(not case.is_proven and has_gaps and not scorer.steps.shows_carry_over(case.layout, gpu))
+    unsure = not case.is_proven and case.has_gaps and not scorer.steps.shows_carry_over(case.layout, gpu)
     scorer.undecided |= unsure
     return unsure
+
+
+def _may_be_miscounted(case: Suspicion) -> bool:
+    """Lost records are filled in by guesses, so a cost that longer steps do not prove must last longer."""
+    strength = case.scorer.gpus["strength"][case.gpu]
+    return case.has_gaps and not case.is_proven and bool(strength < constants.PROOF_WITH_GAPS)
 
 
 def _may_drift(case: Suspicion) -> bool:
@@ -127,6 +140,7 @@ EXCUSES: tuple[Callable[[Suspicion], bool], ...] = (
     _may_wait_unrecorded,
     _may_overlap_unseen,
     _may_drift,
+    _may_be_miscounted,
 )
 
 

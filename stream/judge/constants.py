@@ -146,6 +146,8 @@ IMBALANCE_SCORES = 1.5
 DOUBT_SCORES = 2
 # In a job whose waiting could not be explained before, only this much lengthening proves a fault.
 PROOF_IN_DOUBT_SCORES = 1.5
+# A GPU with gaps in its records needs this many times the lengthening, or as many times the test's threshold.
+PROOF_WITH_GAPS = 2
 # A past of a few samples may hold only parts of steps, so against that it takes this much.
 PROOF_IN_SHORT_PAST_SCORES = 4
 # With fewer of the records than this, a culprit's own may be the missing ones, and only its host is named.
@@ -156,6 +158,8 @@ IMBALANCE_SAMPLES = 10
 BACKWARD_SHARE = 2 / 3
 # Pipeline stages run in lock step, so their steps differ by no more than the error of measuring them.
 LOCK_STEP_RATIO = 1.25
+# A pipeline's step holds several microbatches. A collective that runs more often does not end such steps.
+SHORTEST_PIPELINE_STEP_US = 50_000
 
 # Links
 

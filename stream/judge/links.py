@@ -149,8 +149,9 @@ class _Transfers:
         if (self.rated["sender"][rows] >= 0).all():
             # A lane's two ends in one window may be of different transfers, so the steps must bear it out.
             return (lengthening or 0) < max(page_score, lateness / LATENESS_EXPLAINS_SHARE)
-        # So must they in a job whose waiting could not be explained.
-        if scorer.undecided and (lengthening or 0) < page_score:
+        # So must they in a job whose waiting could not be explained, or that has a past and loses records.
+        is_unsure = scorer.undecided or (scorer.loses_many() and lengthening is not None)
+        if is_unsure and (lengthening or 0) < page_score:
             return True
         # A collective's shortest time holds waiting if the late GPU's own record was lost.
         return scorer.loses_many() and max(lateness, scorer.latest_excess()) >= self.most_cost(rows)

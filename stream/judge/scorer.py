@@ -244,7 +244,12 @@ class Scorer(msgspec.Struct):
         lateness = self.history[BY_MATCHING : BY_OWN_TIME + 1]
         strength, run = decide.weigh(lateness, self._by_lot(layout), page_score, limit, self.span_samples)
         self.gpus |= {"strength": strength, "run": run}
-        self.has_suspect = bool(((strength >= 1) & (span.score >= constants.DOUBT_SCORES * page_score)).any())
+        seeming = np.maximum(span.score, span.waiting.late - span.waiting.hidden)
+        costly = seeming >= constants.DOUBT_SCORES * page_score
+        costly |= np.maximum(span.excess, span.waiting.late) >= constants.SATURATED
+        # As a job ends, the hosts whose clocks are ahead are left with no peers to be compared with.
+        self.has_suspect &= not sample[WALL].all()
+        self.has_suspect |= bool(((strength >= 1) & costly).any())
 
         shares = {"own": one.own, "late": late, "excess": one.excess, "estimate": one.estimate}
         # The first sample also holds the job's warm-up.

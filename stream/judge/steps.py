@@ -89,11 +89,15 @@ class Steps(msgspec.Struct):
         state["overlapped"] |= surplus[comm] > 2
         self.overlaps = np.asarray(state["overlapped"] | (surplus[comm] > 1))[facts["channel"]]
 
+    def launch_shares(self) -> Array:
+        """By channel: less than 1 if its collectives are launched in groups."""
+        shares: Array = 1 - self.channels["joined"] / np.maximum(self.channels["records"], 1)
+        return shares
+
     def launches_per_op(self, layout: Layout) -> Array:
-        """By GPU: less than 1 if its counter's collectives are launched in groups."""
-        channel = layout.of_series["channel"][self.counter]
-        share: Array = 1 - self.channels["joined"][channel] / np.maximum(self.channels["records"][channel], 1)
-        return share
+        """By GPU: the same for its counter."""
+        shares: Array = self.launch_shares()[layout.of_series["channel"][self.counter]]
+        return shares
 
     def shows_carry_over(self, layout: Layout, gpu: int) -> bool:
         """Whether enough of its counter's launches were recorded in a row for any overlap to show."""
@@ -145,11 +149,13 @@ class Steps(msgspec.Struct):
             extend(self.series, len(layout.series), dict(_SERIES_STATE))
         state, series = self.channels, rows["series"]
         channel = layout.of_series["channel"][series]
-        self.series["start_pause_us"][series] += rows["pause_us"] * (self.series["windows"][series] == 0)
+        # A series' first window shows who came out of the start-up last, and nothing of the steps.
+        starting = self.series["windows"][series] == 0
+        self.series["start_pause_us"][series] += rows["pause_us"] * starting
+        self.series["behind_us"][series] += rows["behind_us"] * ~starting
         self.series["windows"][series] += 1
         self.series["ops"][series] += rows["expected"]
         self.series["replays"][series] += rows["replays"]
-        self.series["behind_us"][series] += rows["behind_us"]
         self.series["position"][series] = np.where(
             layout.of_series["p2p"][series],
             self.series["position"][series] + rows["ops"],
