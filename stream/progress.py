@@ -6,7 +6,7 @@ import msgspec
 
 from laterank.model.batches import JobProgress
 from laterank.model.frames import END_US
-from laterank.stream.columns import Backlog, length
+from laterank.stream.columns import Backlog, Columns
 
 # The watermark of a source with only debug logs: it holds no window open, but its job has not ended.
 NO_RECORDS_US = END_US - 1
@@ -109,8 +109,8 @@ class FutureGuard(msgspec.Struct):
 
     since_ms: int | None = None
 
-    def drop(self, backlogs: Iterable[Backlog], progress: JobProgress, elapsed_ms: int) -> int:
-        """Returns how many rows were dropped from the first backlog."""
+    def drop(self, backlogs: Iterable[Backlog], progress: JobProgress, elapsed_ms: int) -> Columns:
+        """Returns the rows that were dropped from the first backlog."""
         backlogs = list(backlogs)
         horizon_us = progress.event_us + _WRONG_CLOCK_US
         if progress.caught_up_ms is None or all((each.last_us() or 0) < horizon_us for each in backlogs):
@@ -120,9 +120,8 @@ class FutureGuard(msgspec.Struct):
         elif elapsed_ms - self.since_ms > _FUTURE_PATIENCE_MS:
             self.since_ms = None
             return [_drop_after(backlog, horizon_us) for backlog in backlogs][0]  # noqa: RUF015
-        return 0
+        return {}
 
 
-def _drop_after(backlog: Backlog, horizon_us: int) -> int:
-    dropped = backlog.pop_where(lambda rows: rows[backlog.time] >= horizon_us)
-    return int(dropped["ops"].sum()) if "ops" in dropped else length(dropped)
+def _drop_after(backlog: Backlog, horizon_us: int) -> Columns:
+    return backlog.pop_where(lambda rows: rows[backlog.time] >= horizon_us)

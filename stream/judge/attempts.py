@@ -44,6 +44,15 @@ class Attempts(msgspec.Struct, dict=True):
         places = self._lookup.index.find(keys)
         return self._lookup.attempt[places], self._lookup.number[places]
 
+    def named(self, keys: Array) -> list[Series]:
+        """Those of the series that are in an attempt, or have been announced."""
+        found = zip(keys.tolist(), *(each.tolist() for each in self.find(keys)), strict=True)
+        return [
+            self.announced[key] if owner < 0 else self.running[owner].layout.series[number]
+            for key, owner, number in found
+            if owner >= 0 or key in self.announced
+        ]
+
     def announce(self, announced: list[Series]) -> None:
         owners, numbers = self.find(np.array([series.key for series in announced], np.int64))
         for series, owner, number in zip(announced, owners.tolist(), numbers.tolist(), strict=True):

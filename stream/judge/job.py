@@ -104,7 +104,9 @@ class Job(msgspec.Struct):
 
     def advance(self, progress: JobProgress, clock_ms: int, options: StageOptions, results: Results) -> None:
         ended = progress.event_us == END_US
-        self.late_records += self.future.drop(self.backlogs.values(), progress, clock_ms)
+        if ahead := self.future.drop(self.backlogs.values(), progress, clock_ms):
+            self.late_records += int(ahead["ops"].sum())
+            self.unscored.note_ahead(self.attempts.named(np.unique(ahead["series"])))
         self._judge_windows(progress.event_us, options, results)
         self.unscored.report(self.attempts.job, clock_ms, results)
         running = self.attempts.running

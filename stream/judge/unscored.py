@@ -4,7 +4,7 @@ To one agent, a clock that is set forward looks like a suspension. Only the whol
 a suspension come new collectives, and from a wrong clock those that the other ranks finished long ago.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 import numpy as np
@@ -53,11 +53,13 @@ class Unscored(msgspec.Struct):
             if heard and _are_dated_ahead(seqs, attempt, since_us):
                 kept[list(heard)] = False
                 attempt.late_records += int(rows["ops"][list(heard)].sum())
-                self._note_ahead({series.place.host: series.place for series in heard.values()})
+                self.note_ahead(heard.values())
                 self.explain(attempt, attempts)
         return take(rows, kept)
 
-    def _note_ahead(self, by_host: dict[str, Place]) -> None:
+    def note_ahead(self, ahead: Iterable[Series]) -> None:
+        # A host's lowest pid stands for it, so that its event is the same whichever stage finds it.
+        by_host = {each.place.host: each.place for each in sorted(ahead, key=lambda each: -each.place.pid)}
         known = {host for (host, _), cause in self.causes.items() if cause == _AHEAD}
         for host in sorted(by_host.keys() - known):
             self.unreported.append(by_host[host])

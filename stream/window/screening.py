@@ -23,7 +23,6 @@ REASONS = {
     "too_long": "their duration is longer than the time since the operation before",
     "too_short": "their duration is 0, or too short for their size",
     "stranger": "their host, pid or rank is not that of the records around them",
-    # Found by the judge.
     "ahead": "they are dated long after the other ranks' records of the same collectives. Check the clock",
 }
 # A series whose numbers have jumped before may jump this many times as far.
@@ -105,6 +104,13 @@ class Screen(msgspec.Struct):
             records = self._with_waiting(cause, {}, table, found)
             self._sift(cause, records, np.ones(length(records), bool), None, table, found)
 
+    def refuse(self, cause: str, series: Array, table: SeriesTable, found: Findings) -> None:
+        """Counts and reports records that are left out, given the series of each."""
+        found.unscored += len(series)
+        places = [table.series[number].place for number in np.unique(series).tolist()]
+        for place in sorted(places, key=lambda place: (place.host, place.pid)):
+            self._report(place, cause, None, found)
+
     def _with_waiting(self, cause: str, records: Columns, table: SeriesTable, found: Findings) -> Columns:
         if (waiting := self.waiting.pop(cause, None)) is None:
             return records
@@ -124,9 +130,7 @@ class Screen(msgspec.Struct):
         found: Findings,
     ) -> Columns:
         if wrong.any():
-            found.unscored += int(wrong.sum())
-            for number in np.unique(records["series"][wrong]).tolist():
-                self._report(table.series[number].place, cause, None, found)
+            self.refuse(cause, records["series"][wrong], table, found)
         if waits is not None and waits.any():
             waiting = self.waiting[cause] = take(records, waits)
             waiting["series"] = table.index.keys[waiting["series"]]

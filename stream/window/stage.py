@@ -174,7 +174,8 @@ class WindowStage(StageWithState[_State]):
         self, name: str, job: _Job, tables: Rows, job_facts: JobFacts, found: Findings
     ) -> None:
         window_us = self._options.window_us
-        job_facts.late_records += job.future.drop([job.records], job.progress, self._state.watch.elapsed_ms)
+        if ahead := job.future.drop([job.records], job.progress, self._state.watch.elapsed_ms):
+            job.screen.refuse("ahead", ahead["series"], job.series_table, found)
         cut_us = job.progress.event_us // window_us * window_us
         records = job.records.pop_before(cut_us)
         records = records and job.screen.without_strangers(records, job.series_table, found)

@@ -55,6 +55,17 @@ def test_an_old_list_of_jobs_is_reported_in_place_of_its_jobs_until_it_is_cleare
     assert unwatched(store) == set()
 
 
+def test_the_doctor_names_what_is_unwatched(tmp_path, capsys):
+    db = str(tmp_path / "db")
+    with open_store(StoreOptions(db=db), create=True) as store:
+        save_list(store, "", "node", ["n1", "n2"], ago(0))
+        for minutes in (20, 0):
+            save_list(store, "", "job", ["7"], ago(minutes))
+    assert main(["doctor", "--db", db]) == 1
+    said = " ".join(capsys.readouterr().out.split())
+    assert "fault The scheduler lists n1 and n2," in said and "note The scheduler runs job 7," in said
+
+
 def test_the_api_and_the_metrics_count_all_that_is_unwatched(store):
     save_list(store, "east", "node", [f"n{number}" for number in range(150)], ago(0))
     with serving(store, LOOPBACK) as url:

@@ -103,6 +103,19 @@ def test_a_clock_that_is_a_year_off_neither_closes_nor_holds_the_others_windows(
     assert max(sizes[25:]) < 1.2 * max(sizes[:25])
 
 
+@pytest.mark.parametrize("partitions", [1, 2])
+def test_a_live_job_says_whose_clock_has_gone_ahead(partitions):
+    fleet = Partitioned(partitions)
+    for at_s in range(150):
+        ahead = second(1, at_s, YEAR_S * (at_s >= 10))
+        frames = {0: second(0, at_s), 1: ahead} if partitions > 1 else {0: second(0, at_s) + ahead}
+        fleet.tick(at_s + 1, frames)
+    assert [(row["host"], row["detail"]) for row in fleet.views.raw("events")] == [
+        ("host1", '{"cause": "ahead"}')
+    ]
+    assert fleet.views["jobs"][0]["missing"].startswith("Records of host1 are not scored, because they are")
+
+
 def test_a_lost_record_holds_a_live_window_only_for_the_dump_interval():
     fleet = Partitioned(2)
     run(fleet, range(7))

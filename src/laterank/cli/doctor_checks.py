@@ -39,6 +39,12 @@ FROM agents WHERE state != 'finished' ORDER BY node"""
 _BLIND_SPOTS = """
 SELECT spot, arraySort(groupUniqArray(job)) AS jobs FROM jobs ARRAY JOIN blind_spots AS spot
 WHERE updated_at > (SELECT max(updated_at) FROM jobs) - INTERVAL 1 DAY GROUP BY spot ORDER BY spot"""
+_UNWATCHED = "SELECT kind, arraySort(groupArray(name)) AS names FROM unwatched GROUP BY kind ORDER BY kind"
+_NOT_WATCHED = {
+    "node": "The scheduler lists {}, from where no agent reports. Start `laterank tail` there.",
+    "job": "The scheduler runs job {}, of which nothing has come. Run `laterank doctor` on its nodes' files.",
+    "stale_list": "The scheduler's list of jobs is over 30 minutes old. Run `laterank inventory` more often.",
+}
 _INTERVAL = "NCCL_INSPECTOR_DUMP_THREAD_INTERVAL_MICROSECONDS"
 _NOTHING_WRITTEN = (
     "No NCCL data. The plugin writes nothing unless NCCL_PROFILER_PLUGIN names it, NCCL_INSPECTOR_ENABLE=1 "
@@ -168,7 +174,7 @@ def check_store(options: StoreOptions) -> list[Finding]:
 
         with open_store(options) as store:
             (stored,) = store.rows("SELECT uniqExact(job) AS jobs FROM jobs")
-            rows, blind = store.rows(_AGENTS), store.rows(_BLIND_SPOTS)
+            rows, blind, unwatched = map(store.rows, (_AGENTS, _BLIND_SPOTS, _UNWATCHED))
     except ImportError as error:
         return [Finding("note", f"Not checked, as {error.name} is not installed here. Run this on a server.")]
     except LaterankError as error:
@@ -181,6 +187,10 @@ def check_store(options: StoreOptions) -> list[Finding]:
     for row in blind:
         jobs = listed(map(quoted, row["jobs"]), most=3)
         found.append(Finding("note", f"Job {jobs}: {explained([row['spot']])[0]}"))
+    for row in unwatched:
+        # A job may have opted out, or not use NCCL.
+        text = _NOT_WATCHED[row["kind"]].format(listed(row["names"], most=10))
+        found.append(Finding("note" if row["kind"] == "job" else "fault", text))
     if gone:
         text = (
             f"No agent has reported from {listed(gone)} for over a day. Start one, unless that is intended."
