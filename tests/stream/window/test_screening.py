@@ -171,11 +171,15 @@ def test_a_clock_that_is_behind_from_the_start_does_not_lengthen_the_job(until):
     assert until or job["missing"].startswith("Records of host1 are dated long before")
 
 
-def test_a_clock_that_is_ahead_for_a_while_does_not_lengthen_the_job(tmp_path):
-    by_rank = job_records(60, RANK_0_LATE)
-    change(by_rank[1][50:250], TIME, lambda ts: ts + 3600 * 10**6)
-    views = read_finished(tmp_path, by_rank)
-    assert views.closed_until_s() == 60 and [page["host"] for page in views.pages()] == ["host0"]
+def test_a_clock_that_is_ahead_for_a_while_does_not_lengthen_the_job():
+    by_rank = job_records(SECONDS, RANK_0_LATE)
+    change(by_rank[1][30:60], TIME, lambda ts: ts + 3600 * 10**6)
+    first, rest = (
+        [json.dumps(each) + "\n" for own in by_rank.values() for _, each in own[part]]
+        for part in (slice(25), slice(25, None))
+    )
+    views = judge_frames(frame("all", first, 5), frame("all", rest))
+    assert views.closed_until_s() == SECONDS and [page["host"] for page in views.pages()] == ["host0"]
 
 
 def test_a_host_whose_clock_is_ahead_does_not_hide_a_late_gpu_elsewhere(tmp_path):
