@@ -5,11 +5,8 @@ Whether the digits make sense is left to the decoder.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from io import BytesIO
-from operator import attrgetter, call, getitem, itemgetter, mod
-from typing import Any
 
 from stringzilla import count, translate
 
@@ -53,24 +50,24 @@ class CallShape:
     process: slice
     # The line only repeats a call, and is left out.
     is_echo: bool
-    # The line to ship is `template % parts(line)`, which is the line itself unless it `is_rewritten`.
+    # The line to ship is `line[time] + filler + line[message]`: the line itself, unless it `is_rewritten`.
+    message: slice
     is_rewritten: bool = False
-    template: bytes = b"%s"
-    parts: Callable[[bytes], Any] = bytes
+    filler: bytes = b""
+    time: slice | None = None
 
 
 def _read_shape(line: bytes) -> CallShape | None:
     if (found := _AS_IT_IS.fullmatch(line)) and not found["label"]:
-        return CallShape(slice(*found.span("process")), bool(found["echo"]))
+        return CallShape(slice(*found.span("process")), bool(found["echo"]), slice(-1))
     if not (found := _BEHIND_PREFIX.fullmatch(line) or _IN_DOCKER.fullmatch(line)):
         return None
-    parts, head = [slice(*found.span("message"))], b""
-    if found["container"] and not found["stamp"]:
-        parts, head = [slice(*found.span("container")), *parts], b"%s stdout F "
+    time = slice(*found.span("container")) if found["container"] and not found["stamp"] else None
+    head = b" stdout F " if time else b""
     # The line keeps its length, or each would need its offset beside it. The filler is a label of srun.
-    room = len(line) - len((head + b"%s\n") % itemgetter(*parts)(line))
-    template = head + b"0: ".rjust(room) + b"%s\n"
-    return CallShape(slice(*found.span("process")), bool(found["echo"]), True, template, itemgetter(*parts))
+    room = len(line) - len((line[time] if time else b"") + head + found["message"] + b"\n")
+    process, message = slice(*found.span("process")), slice(*found.span("message"))
+    return CallShape(process, bool(found["echo"]), message, True, head + b"0: ".rjust(room), time)
 
 
 class _Shapes(dict[bytes, CallShape | None]):
@@ -94,15 +91,23 @@ def shapes_of(block: bytes) -> list[CallShape | None]:
     return list(map(_SHAPES.__getitem__, BytesIO(translate(block, _TO_SHAPE))))
 
 
-def processes_of(lines: Iterable[bytes], shapes: Iterable[CallShape]) -> Iterator[bytes]:
-    return map(getitem, lines, map(attrgetter("process"), shapes))  # type: ignore[arg-type]
+def processes_of(lines: list[bytes], shapes: list[CallShape]) -> list[bytes]:
+    return [line[shape.process] for line, shape in zip(lines, shapes, strict=True)]
 
 
 def text_to_ship(lines: list[bytes], shapes: list[CallShape]) -> bytes:
-    if not any(shape.is_rewritten for shape in set(shapes)):
+    distinct = set(shapes)
+    if not any(shape.is_rewritten for shape in distinct):
         return b"".join(lines)
-    parts = map(call, map(attrgetter("parts"), shapes), lines)
-    return b"".join(map(mod, map(attrgetter("template"), shapes), parts))
+    parts = [b"\n"] * (3 * len(lines))
+    parts[0::3] = [shape.filler for shape in shapes]
+    parts[1::3] = [line[shape.message] for line, shape in zip(lines, shapes, strict=True)]
+    if any(shape.time for shape in distinct):
+        parts[0::3] = [
+            (line[shape.time] if shape.time else b"") + shape.filler
+            for line, shape in zip(lines, shapes, strict=True)
+        ]
+    return b"".join(parts)
 
 
 def sole_caller(block: bytes) -> tuple[bytes, int]:
