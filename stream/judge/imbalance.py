@@ -3,6 +3,7 @@
 import numpy as np
 
 from laterank.model.incidents import Evidence
+from laterank.stream.columns import Array
 from laterank.stream.judge import constants
 from laterank.stream.judge.attempt_state import AttemptState
 from laterank.stream.judge.cost import stage_own
@@ -94,7 +95,14 @@ class Imbalance(Detector):
         # The first sample holds the start-up, when every rank is late for reasons of its own.
         history = scorer.history[:, :, 1 - count :]
         gpu, sample = history[LOST].argmax(axis=0), np.arange(count - 1)
-        lost, wall_us, paused_us = history[[LOST, WALL, PAUSED]][:, gpu, sample]
+        lost, wall_us, paused_us = (history[row, gpu, sample] for row in (LOST, WALL, PAUSED))
+
+        def share_of(lost_us: Array) -> float:
+            return float(lost_us.sum() / max(wall_us.sum(), 1))
+
+        # Most jobs lose too little in any case, which spares them the medians.
+        if share_of(np.maximum(lost, 0) * wall_us) < level * constants.IMBALANCE_SCORES:
+            return None
         # A GPU that is always a little slow is no matter of workload: only what changes counts.
         steady = np.maximum(np.median(history[LOST, gpu], axis=1), 0)
         lost_us, late = np.maximum(lost - steady, 0) * wall_us, lost >= level
@@ -104,7 +112,7 @@ class Imbalance(Detector):
         stays = late[1:] & late[:-1] & (place[1:] == place[:-1])
         runs = np.convolve(stays[1:] & stays[:-1], np.ones(3)) > 0
         lost_us[runs] = 0
-        share = float(lost_us.sum() / max(wall_us.sum(), 1))
+        share = share_of(lost_us)
         if share < level * constants.IMBALANCE_SCORES:
             return None
         by_gpu_us = np.bincount(gpu, lost_us)
