@@ -42,8 +42,10 @@ def latest_run(facts: Sequence[Fact]) -> tuple[list[Fact], bool]:
     """Leaves out the reports of earlier runs, and says whether there were any.
 
     Without INIT lines nothing tells a restarted job's runs apart, except that a rank ends only once: after
-    its timeout or its exit, a wait that it begins belongs to the next run.
+    its timeout or its exit, a wait that it begins belongs to the next run, and so does another pid.
     """
+    later = _after_earlier_tables(facts)
+    facts, had_earlier = later, len(later) < len(facts)
     ended: dict[int, When] = {}
     boundary: When | None = None
     timed = [each for each in facts if isinstance(each, Standing | Fault) and each.when.ts_us]
@@ -58,7 +60,7 @@ def latest_run(facts: Sequence[Fact]) -> tuple[list[Fact], bool]:
             boundary, ended = start, {}
         ended.setdefault(fact.who.rank, fact.when)
     if boundary is None:
-        return list(facts), False
+        return later, had_earlier
     # The fault that began the waiting may come a little before it.
     cut = earlier(boundary, _FAULT_TO_WAIT_US)
     stale = [each.when for each in timed if isinstance(each, Fault) or each.source != "dump"]
@@ -78,6 +80,33 @@ def latest_run(facts: Sequence[Fact]) -> tuple[list[Fact], bool]:
         )
 
     return [fact for fact in facts if not is_stale(fact)], True
+
+
+def _after_earlier_tables(facts: Sequence[Fact]) -> list[Fact]:
+    """torchrun ends a run with a table of failures, whose last entry is the root cause."""
+    entries = [
+        each
+        for each in facts
+        if isinstance(each, Fault) and None not in (each.who.rank, each.who.local_rank, each.who.pid)
+    ]
+    entries.sort(key=lambda each: (each.when.ts_us or 0, each.when.offset))
+    last = {each.who.rank: each for each in entries}
+    ends: dict[int | None, int] = {}
+    is_earlier: dict[int | None, bool] = {}
+    for entry in sorted(entries, key=lambda each: each.when.offset):
+        file, final = entry.when.file, last[entry.who.rank]
+        is_earlier[file] = is_earlier.get(file) or (
+            entry.who.pid != final.who.pid and precedes(entry.when, final.when)
+        )
+        if is_earlier[file] and entry.certainty == "first":
+            ends[file], is_earlier[file] = entry.when.offset, False
+
+    def is_stale(fact: Fact) -> bool:
+        if isinstance(fact, Fault | Lag) or (isinstance(fact, Standing) and fact.source == "watchdog"):
+            return fact.when.offset <= ends.get(fact.when.file, -1)
+        return False
+
+    return [fact for fact in facts if not is_stale(fact)]
 
 
 def earliest(whens: list[When]) -> list[When]:

@@ -1,8 +1,10 @@
 """Tells the fault that ended a job from the errors and exits that followed from it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from laterank.model.hang_causes import CAUSES, NCCL_ERROR, FaultCause
 from laterank.model.hang_facts import Fault, Standing, When
@@ -22,10 +24,9 @@ _ABOUT_PEERS: tuple[FaultCause, ...] = ("link_error", "peer_gone")
 _OF_VICTIMS: tuple[FaultCause, ...] = (*_ABOUT_PEERS, "collective_error", "stopped", "watchdog_stuck")
 # NCCL retries a transfer for up to about so long before anything waits visibly.
 _PORT_RETRIES_US = 120_000_000
-_ABORTED = (
-    "PyTorch's watchdog also aborts a rank that has only waited. If the input lacks part of the job's "
-    "stderr, add it."
-)
+_ADD_STDERR = "If the input lacks part of the job's stderr, add it."
+_ABORTED = f"PyTorch's watchdog also aborts a rank that has only waited. {_ADD_STDERR}"
+_ONLY_EXITS = f"A rank that has only waited, or has lost a peer, also exits with an error. {_ADD_STDERR}"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,11 @@ class _Report:
     @property
     def host(self) -> str | None:
         return self.rank.host if self.rank else None
+
+
+def _has_exit_code(fault: Fault) -> bool:
+    """Whether it ended by itself, and not by a signal."""
+    return (fault.detail or "").startswith("exit code")
 
 
 class Faults:
@@ -51,9 +57,20 @@ class Faults:
         for standing in standings:
             if standing.source == "watchdog" and standing.waits:
                 self._suffered[directory.find(standing.who)].append(standing.when)
+        # torchrun lists these under its root cause, which may only be the lowest rank that it found dead.
+        also_listed = [each for each in self.of("stopped") if _has_exit_code(each.fault)]
+        excused = set(self._suffered)
         for report in self.of(*_OF_VICTIMS):
             if report.rank or report.fault.cause != "stopped":
                 self._suffered[report.rank].append(report.fault.when)
+                excused |= set() if _has_exit_code(report.fault) else {report.rank}
+        self._unexcused_exits = [
+            _Report(replace(each.fault, cause="exit"), each.rank)
+            for each in also_listed
+            if not excused & {each.rank, None}
+        ]
+        # The ranks that say that a collective or a connection has failed.
+        self.complainers = {each.rank for each in self.of(*_ABOUT_PEERS, "collective_error") if each.rank}
         links = self.of("link_error")
         self._link_ends = {each.host for each in links}
         self._link_ends |= {directory.host_of(each.fault.peer) for each in links if each.fault.peer}
@@ -81,7 +98,25 @@ class Faults:
             hosts = {report.host for report in reports}
             killed = [each for each in sure if each.fault.cause == "killed" and hosts & {each.host, None}]
             reports += [_Report(reports[0].fault, each.rank) for each in killed]
-        return self._explain_own(reports)
+        beside = self._exits_beside(reports) if cause == "exit" else []
+        found = self._explain_own(reports + beside)
+        if beside and not (self.complainers or self._timed_out):
+            ranks = {each.rank for each in reports + beside if each.rank}
+            found.summary = sentence(f"{names(ranks)} exited at about the same time, and no line says why")
+            found.culprits = []
+        return found
+
+    def _exits_beside(self, ended: list[_Report]) -> list[_Report]:
+        """Those that a launcher found dead together with the first, and that blame nobody else."""
+        firsts = [each for each in ended if each.fault.certainty == "first"]
+        times = defaultdict[str | None, list[When]](list)
+        for each in firsts:
+            times[each.host].append(each.fault.when)
+        return [
+            each
+            for each in self._unexcused_exits
+            if any(not precedes(when, each.fault.when) for when in times[each.host])
+        ]
 
     def lost_port(self, waiting_since: When | None) -> Explanation | None:
         """For a hang with no other cause in sight. A port may also be one that the job does not use."""
@@ -160,6 +195,10 @@ class Faults:
         found = Explanation("failed", first.cause, "", ranks, when=first.when)
         if first.cause == "mismatch":
             found.summary = f"The calls of {names(ranks)} do not match: {listed(details, 'against', 3)}."
+            if usual := self._usual_call(reports):
+                found.culprits = list({e.rank: None for e in reports if e.rank and e.fault.detail != usual})
+                odd = listed([each for each in details if each != usual], most=3)
+                found.summary = sentence(f"{names(found.culprits)} called {odd}, and the others {usual}")
         elif not ranks and first.cause == "node_failure":
             found.summary = f"A node {what}."
             found.missing.append("The output does not say which. `sinfo -R` and slurmctld's log do.")
@@ -178,8 +217,17 @@ class Faults:
             found.port = first.detail.split()[0]
         if first.cause == "exit" and "SIGABRT" in (first.detail or ""):
             found.missing.append(_ABORTED)
+        elif first.cause == "exit" and _has_exit_code(first) and not (self.complainers or self._timed_out):
+            found.missing.append(_ONLY_EXITS)
         found.details = self._consequences(ranks)
         return found
+
+    def _usual_call(self, reports: list[_Report]) -> str | None:
+        """The call that most of the job's ranks made, if the others are known to have made another."""
+        calls = {(each.rank, each.fault.detail) for each in reports}
+        usual, count = Counter(call for _, call in calls).most_common(1)[0]
+        is_clear = len(calls) == len(dict(calls)) > count > self._directory.size / 2
+        return usual if is_clear else None
 
     def _consequences(self, culprits: list[Rank]) -> list[str]:
         found = []
@@ -209,6 +257,8 @@ class Faults:
         if not reports:
             return None
         ranks = {each.rank for each in reports if each.rank}
+        if exits := self._exits_beside([each for each in self.of("exit") if each.rank in ranks]):
+            return self._explain_own(exits)
         where = f" on {names(ranks, brief=True)}" if ranks else ""
         summary = f"A collective failed{where}, and the input does not show why."
         missing = ["Add the output of the other hosts, and of the launcher."]

@@ -26,6 +26,9 @@ from laterank.stream.hangs.waiting import Waiting
 _Kind = TypeVar("_Kind")
 _MAY_BE_PAUSE = "The first rank often saves checkpoints alone, so this pages only after --stall-after-s."
 BRIEF_WITH_EQUAL_COUNTS = "RAS's counts are equal, as in a pause, so this pages only after --stall-after-s."
+_DUMP_MAY_BE_LOST = (
+    "A rank that is dead or stuck may write none. If one was written, add it: it may clear that rank."
+)
 _FIRST_BY_GPUS = "This does not page: RAS's counts are equal, and it may be the first rank working alone."
 
 
@@ -137,6 +140,7 @@ class _Hang:
             [each for each in self._standings if each.source in ("dump", "watchdog")],
             _only(Group, facts),
             directory,
+            complainers=faults.complainers,
             lines_lost=bool(self._gaps),
         )
 
@@ -159,7 +163,9 @@ class _Hang:
         if found.cause not in ("mismatch", "behind", "absent"):
             for other in filter(None, self._second_opinions()):
                 narrows = set(other.culprits) < set(found.culprits) or not found.culprits
-                if other.culprits and narrows:
+                # It is better evidence for the same ranks.
+                confirms = other.cause == "unresponsive" and set(other.culprits) == set(found.culprits)
+                if other.culprits and (narrows or (confirms and self.timeouts)):
                     other.details = found.details or other.details
                     found = other
                     break
@@ -259,6 +265,10 @@ class _Hang:
         if self._gaps:
             merged = counted(max(gap.lines for gap in self._gaps), "line")
             return [f"Ray merged {merged} of other ranks into one. RAY_DEDUP_LOGS=0 prevents that."]
+        missing = []
+        dumped = {self._directory.find(each.who) for each in self._standings if each.source == "dump"}
+        if dumped and (undumped := [rank for rank in found.culprits if rank not in dumped]):
+            missing.append(f"No dump is from {names(undumped, brief=True)}. {_DUMP_MAY_BE_LOST}")
         if self.timeouts and not self._directory.size_is_known and found.cause in ("silent", "unknown"):
-            return ["The job's size is not in the input, so a higher rank may be silent too."]
-        return []
+            missing.append("The job's size is not in the input, so a higher rank may be silent too.")
+        return missing

@@ -26,9 +26,14 @@ class Waiting:
         directory: Directory,
         *,
         victims: Collection[Rank] = (),
+        complainers: Collection[Rank] = (),
         lines_lost: bool = False,
     ) -> None:
-        """`victims` are known from elsewhere to wait. With `lines_lost`, silence is no evidence."""
+        """`victims` are known from elsewhere to wait. `complainers` have reported an error of a collective.
+
+        With `lines_lost`, silence is no evidence.
+        """
+        self._complainers, self._has_timeouts = complainers, any(each.timed_out for each in standings)
         self._directory, self._victims, self._lines_lost = directory, victims, lines_lost
         self.statuses = statuses(standings, directory)
         self.groups = Groups(groups, self.statuses, directory)
@@ -94,13 +99,22 @@ class Waiting:
         unstarted = [r for r in roots if r in self.statuses and r not in stuck and self.statuses[r].waits]
         proven = [rank for rank in seen if self.statuses[rank].complete]
         proven += [rank for rank in unstarted if self.statuses[rank].waits[0].started is False]
+        # The first rank to time out closes its connections, and others then get an error and no timeout.
+        # So does a culprit that comes back too late, so they count where no other rank is missed.
+        if any(rank not in self._complainers for rank in (*silent, *seen, *proven)):
+            silent = [rank for rank in silent if rank not in self._complainers]
         trusted, unseen = self._split_silent(silent)
+        alone = [rank for rank in seen if self._may_wait_for_unseen(rank)]
+        seen = [rank for rank in seen if rank not in alone]
         if behind or proven:
             found = self._several({"behind": behind, "absent": proven, "silent": trusted})
         elif trusted:
             # The watchdog's counters show that these never came, though they may wait in another group.
             late = [
-                r for r in seen if any(p.completed is not None for p in self.statuses[r].positions.values())
+                rank
+                for rank in seen
+                if any(each.completed is not None for each in self.statuses[rank].positions.values())
+                or self._is_overtaken(rank)
             ]
             found = self._several({"silent": trusted, "absent": late})
         elif seen and not unseen:
@@ -108,13 +122,34 @@ class Waiting:
             # the most groups is the least likely to.
             most = max(roots[rank] for rank in seen)
             found = self._found("absent", [rank for rank in seen if roots[rank] == most])
-        elif unseen:
+        elif unseen or alone:
             found = Explanation("stalled", "unknown", "")
+            found.missing += [
+                f"A member that has no dump in the input may be holding up {names(alone, brief=True)}."
+            ] * bool(alone)
         else:
             return None
         if unseen and not self._lines_lost:
             found.missing.append(self._ask_for(unseen))
         return found
+
+    def _is_overtaken(self, rank: Rank) -> bool:
+        """Whether another member has gone on from the rank's latest collective, which has then finished."""
+        recent = self.statuses[rank].recent
+        return bool(recent) and max(self._counts(recent[-1].group), default=0) > (recent[-1].seq or 0)
+
+    def _may_wait_for_unseen(self, rank: Rank) -> bool:
+        """Gloo's dumps show neither who is in a group, nor whether the latest collective has finished."""
+        status = self.statuses[rank]
+        # With the job's output at hand, a rank that waited would have said so.
+        if status.complete or not status.recent or self._has_timeouts:
+            return False
+        group = status.recent[-1].group or ""
+        return len(self._counts(group)) == 1 and not self.groups.is_whole(group)
+
+    def _counts(self, group: str | None) -> list[int]:
+        key = group or "", None
+        return [each.positions[key].enqueued for each in self.statuses.values() if key in each.positions]
 
     def _several(self, by_cause: dict[WaitCause, list[Rank]]) -> Explanation:
         first, *others = [self._found(cause, set(ranks)) for cause, ranks in by_cause.items() if ranks]
@@ -127,7 +162,8 @@ class Waiting:
         """Any silent rank may be in a group whose members are unknown. That helps only if few are."""
         every = self._directory.members([range(self._directory.size)])[0].values()
         silent = [rank for rank in every if rank not in self.statuses]
-        return Counter(silent if len(silent) < len(self.statuses) else [])
+        complained = sum(rank in self._complainers for rank in silent)
+        return Counter(silent if len(silent) - complained < len(self.statuses) + complained else [])
 
     def _split_silent(self, silent: list[Rank]) -> tuple[list[Rank], list[Rank]]:
         """Those whose report would be in the input had they made one, and the others."""

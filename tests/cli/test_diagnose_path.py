@@ -30,6 +30,13 @@ def test_a_jobs_output_and_its_dumps_are_one_job_wherever_they_lie(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["dumps", "slurm-7.out"]
 
 
+def test_dumps_in_which_nobody_waits_ask_for_the_jobs_output(tmp_path, capsys):
+    for rank in range(2):
+        (tmp_path / f"trace_{rank}").write_bytes(pickle.dumps(dump([entry(1)], {"0": range(3)})))
+    assert main(["diagnose", str(tmp_path), "--json"]) == 0
+    assert "wait in 2 Flight Recorder dumps" in json.loads(capsys.readouterr().out)["summary"]
+
+
 def test_several_jobs_are_listed(tmp_path):
     (tmp_path / "slurm-1.out").write_text(timeouts(0, 2, 3))
     (tmp_path / "slurm-2.out").write_text("[rank5]: ValueError: x\n")

@@ -109,7 +109,7 @@ class Standing(_Frozen, frozen=True, tag="standing"):
     waits: tuple[Operation, ...] = ()
     # The source would show any unfinished operation, so without `waits` the rank is outside NCCL.
     complete: bool = False
-    # Its latest collectives in each group, for finding mismatches.
+    # Its latest collectives in each group, for finding mismatches. The very latest comes last.
     recent: tuple[Operation, ...] = ()
     # Its rank in the group that it waits in.
     group_rank: int | None = None

@@ -159,3 +159,53 @@ def test_a_cancellation_excuses_only_the_errors_that_follow_it(prefix):
 
 def test_a_printed_error_of_the_rendezvous_may_have_been_retried():
     assert explained(WORLD + "torch.distributed.DistStoreError: wait timeout\n", ended=True) is None
+
+
+def test_of_the_ranks_that_torchrun_found_dead_the_one_that_blames_no_peer_was_first():
+    errors = "".join(f"[rank{rank}]: {REMOTE}" for rank in (0, 2, 3))
+    table = "".join(torchrun_entry(rank, 1, root=rank == 0) for rank in (1, 2, 3, 0))
+    assert blamed(explained(errors + table)) == ("failed", "exit", [1])
+    stopped = "Sending process 4101 closing signal SIGTERM\n"
+    assert blamed(explained(errors + stopped + table)) == ("failed", "collective_error", [])
+
+
+def test_torchruns_table_alone_does_not_make_its_root_cause_the_culprit():
+    root = torchrun_entry(0, 1)
+    found = explained(torchrun_entry(1, 1, root=False) + root)
+    assert blamed(found) == ("failed", "exit", []) and "stderr" in found.missing[0]
+    for later in (torchrun_entry(1, -15, False), torchrun_entry(1, 1, False, "2026-03-02_10:15:09")):
+        found = explained(later + root)
+        assert blamed(found) == ("failed", "exit", [0]) and "has lost a peer" in found.missing[0]
+
+
+def test_a_data_loader_that_runs_out_raises_an_exception():
+    found = explained(f"[rank2]: StopIteration\n[rank0]: {REMOTE}")
+    assert found.summary == "Rank 2 raised an exception: StopIteration."
+
+
+def test_pytorchs_check_of_the_calls_names_the_minority():
+    def call(rank):
+        op = "ALLGATHER" if rank == 2 else "ALLREDUCE"
+        return f"Rank {rank} is running collective: CollectiveFingerPrint(SequenceNumber=5, OpType={op})"
+
+    lines = [
+        f"[rank{own}]: RuntimeError: Detected mismatch between collectives on ranks. {call(own)}, "
+        f"but {call(other)}.\n"
+        for own, other in ((0, 2), (2, 0), (1, 2), (3, 2))
+    ]
+    found = explained("".join(lines))
+    assert blamed(found) == ("failed", "mismatch", [2])
+    assert found.summary == "Rank 2 called AllGather 5, and the others AllReduce 5."
+    assert blamed(explained("".join(lines[:2])))[2] == [0, 2]
+
+
+def test_torchruns_tables_tell_two_runs_apart():
+    first = f"[rank0]: {REMOTE}" + torchrun_entry(0, 1, root=False) + torchrun_entry(2, -9)
+    second = "[rank1]: KeyError: 'x'\n" + "".join(
+        torchrun_entry(rank, code, root=rank == 1, time="2026-03-02_12:00:00").replace("pid: 41", "pid: 52")
+        for rank, code in ((0, -15), (1, 1))
+    )
+    for logs in ([first + second], [second, first]):
+        found = explained(*logs)
+        assert [(each.rank, each.pid) for each in found.culprits] == [(1, 5201)]
+        assert "earlier run" in found.details[-1]

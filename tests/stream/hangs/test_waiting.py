@@ -195,3 +195,35 @@ def test_a_rank_near_the_limit_does_not_make_a_million_entries():
     assert len(directory.by_rank) < 30
     assert blamed(found) == ("stalled", "silent", [2])
     assert "from only 4 ranks" in found.missing[0]
+
+
+def test_a_rank_that_lost_its_connection_to_one_that_timed_out_is_not_silent():
+    def closed(*ranks):
+        return "".join(f"[rank{rank}]: RuntimeError: [gloo/transport/tcp/pair.cc:1] x\n" for rank in ranks)
+
+    assert blamed(explained(timeouts(0, 3) + closed(1)))[2] == [2]
+    gloo_timeout = "[rank0]: RuntimeError: Timed out waiting 5000ms for recv operation to complete\n"
+    assert blamed(explained(init(range(4)) + gloo_timeout + closed(1, 3)))[2] == [2]
+    # It came back too late.
+    assert blamed(explained(timeouts(0, 1, 3) + closed(2)))[2] == [2]
+
+
+def test_gloos_dumps_with_one_missing_blame_no_rank_that_may_wait_for_it():
+    """Each step is a row's AllReduce, and then a column's. Rank 2 stops after its first."""
+    calls = {0: "1313", 1: "1414", 2: "23", 3: "242"}
+
+    def without(*lost):
+        dumps = {}
+        for rank in calls.keys() - set(lost):
+            groups = calls[rank]
+            own = [entry(at // 2 + 1, "gloo:all_reduce", group) for at, group in enumerate(groups)]
+            dumps[rank] = dump([entry(1, "gloo:barrier"), *own], dict.fromkeys(f"0{groups}", ()))
+        return explained(dumps=dumps)
+
+    assert blamed(without())[2] == [2]
+    assert blamed(without(2))[2] == [] and "may be holding up rank 3" in without(2).missing[0]
+
+
+def test_a_rank_whose_dump_is_missing_is_named_with_that_doubt():
+    found = explained(dumps=dumps_of([waiting(2)], None, [entry(1)], [waiting(2)]))
+    assert blamed(found)[2] == [1, 2] and found.missing[0].startswith("No dump is from rank 1.")

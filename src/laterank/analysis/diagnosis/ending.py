@@ -27,4 +27,9 @@ def headline_ending(case: Case, cases: Sequence[Case]) -> str | None:
     closed = sum(each.count for each in case.facts.logged("shutdown"))
     if closed >= case.attempt.gpus > 0:
         return f"It ended in order: {counted(case.attempt.gpus, 'rank')} closed NCCL."
+    if dumps := sum(each.count for each in case.facts.logged("dump")):
+        return (
+            f"No rank is seen to wait in {counted(dumps, 'Flight Recorder dump')}. "
+            "A rank that died may have left none, and shows only in the job's output."
+        )
     return "Its files show no hang or failure, and do not say whether it ran to its end."

@@ -68,6 +68,8 @@ def _summarise(dump: dict[str, Any], rank: int) -> dict[str, Any]:
     # A dump that leaves out the entries still shows, by its counters, whether anything is unfinished.
     counters = [_counters(status) for status in statuses.values()]
     idle = bool(entries or counters) and all(enqueued <= completed for enqueued, completed in counters)
+    # The rank's latest collective comes last in `recent`.
+    logs.sort(key=lambda log: bool(entries) and log.name == names[_number(entries[-1]["pg_id"])])
     return {
         "rank": rank,
         "entries": len(entries),

@@ -176,12 +176,12 @@ WORDINGS: dict[str, tuple[bytes, ...]] = {
 }
 
 # The last line of a traceback, as PyTorch prefixes an uncaught one. It counts if no wording above fits.
-EXCEPTION = rb"\[rank\d{1,9}+\]: (?P<path>(?:\w++\.)*+)(?P<type>\w*(?:Error|Exception))(?::|$)"
+EXCEPTION = rb"\[rank\d{1,9}+\]: (?P<path>(?:\w++\.)*+)(?P<type>\w*(?:Error|Exception)|StopIteration)(?::|$)"
 # Any other name is the application's own, and is shipped as "Exception".
 KNOWN_EXCEPTIONS = frozenset(
     name.encode()
     for name in (*dir(builtins), "OutOfMemoryError", "AcceleratorError")
-    if name.endswith("Error")
+    if name.endswith(("Error", "StopIteration"))
 )
 
 # A line with none of these holds none of the wordings. Every line of a job's output is searched for each of
@@ -198,4 +198,5 @@ MARKERS = (
         b"noticed that",
     ),
     *(b" peer ", b" failed :", b"> returned", b"Cuda failure", b"Duplicate GPU", b"step aborted"),
+    b"StopIteration",
 )
