@@ -1,6 +1,6 @@
 """Sorts a job's series into attempts: sets of processes that communicators join."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cached_property
 
 import msgspec
@@ -10,7 +10,7 @@ from laterank.formats.limits import LONGEST_PAUSE_US, MAX_ATTEMPTS_PER_JOB, MAX_
 from laterank.stream.columns import Array, Backlog, Index, no_ints
 from laterank.stream.job_facts import Series
 from laterank.stream.judge.attempt import Attempt, common_labels
-from laterank.stream.judge.logged import joined
+from laterank.stream.judge.logged import Process, joined
 from laterank.stream.quarantine import enforce
 from laterank.stream.window.series import ANNOUNCE_EVERY_US, SERIES
 
@@ -39,6 +39,31 @@ class Attempts(msgspec.Struct, dict=True):
     def _lookup(self) -> _Lookup:
         return _Lookup(self.running)
 
+    def _changed(self) -> None:
+        self.__dict__.pop("_lookup", None)
+
+    @cached_property
+    def _announced_comms(self) -> dict[Process, Counter[str]]:
+        """Counts `announced` by process and communicator. A backlog may announce a whole job's at once."""
+        comms: dict[Process, Counter[str]] = defaultdict(Counter)
+        for series in self.announced.values():
+            comms[series.process][series.comm] += 1
+        return comms
+
+    def _add_announced(self, series: Series) -> None:
+        if series.key not in self.announced:
+            self._announced_comms[series.process][series.comm] += 1
+        self.announced[series.key] = series
+
+    def _pop_announced(self, series: Series) -> Series:
+        comms = self._announced_comms[series.process]
+        comms[series.comm] -= 1
+        if not comms[series.comm]:
+            del comms[series.comm]
+        if not comms:
+            del self._announced_comms[series.process]
+        return self.announced.pop(series.key)
+
     def find(self, keys: Array) -> tuple[Array, Array]:
         """Each series' attempt and its number there; -1 for one that belongs to none."""
         places = self._lookup.index.find(keys)
@@ -57,7 +82,7 @@ class Attempts(msgspec.Struct, dict=True):
         owners, numbers = self.find(np.array([series.key for series in announced], np.int64))
         for series, owner, number in zip(announced, owners.tolist(), numbers.tolist(), strict=True):
             if owner < 0:
-                self.announced[series.key] = series
+                self._add_announced(series)
                 self.forgotten.pop(series.key, None)
                 continue
             layout = self.running[owner].layout
@@ -70,13 +95,14 @@ class Attempts(msgspec.Struct, dict=True):
     def awaits_others(self, attempt: Attempt) -> bool:
         """Whether another host has announced a process that shares no communicator with the attempt."""
         host, comms = attempt.layout.series[0].place.host, attempt.layout.members
-        others = [each for each in self.announced.values() if each.place.host != host]
-        sharing = {each.process for each in others if each.comm in comms}
-        return any(each.process not in sharing for each in others)
+        return any(
+            other != host and theirs.keys().isdisjoint(comms.keys())
+            for (other, _), theirs in self._announced_comms.items()
+        )
 
     def forget(self, attempt: Attempt, numbers: Array) -> None:
         self.forgotten |= {series.key: (series, attempt.closed_us) for series in attempt.forget(numbers)}
-        self.__dict__.clear()
+        self._changed()
 
     def release_forgotten(self, now_us: int, waiting: Backlog) -> None:
         """Keeps those that have windows waiting: their announcement may have come while they were known."""
@@ -88,13 +114,13 @@ class Attempts(msgspec.Struct, dict=True):
     def remove_ended(self) -> None:
         if any(attempt.life.has_ended for attempt in self.running):
             self.running = [attempt for attempt in self.running if not attempt.life.has_ended]
-            self.__dict__.clear()
+            self._changed()
 
     def admit(self, keys: Array, first_us: Array, window_us: int) -> list[Attempt]:
         """Places the new ones among a window's series. Returns the attempts that a restart has ended."""
         owners = self.find(keys)[0]
         for key in self.forgotten.keys() & keys[owners < 0].tolist():
-            self.announced[key] = self.forgotten.pop(key)[0]
+            self._add_announced(self.forgotten.pop(key)[0])
         new = [
             (self.announced.get(key), at_us)
             for key, at_us in zip(keys[owners < 0].tolist(), first_us[owners < 0].tolist(), strict=True)
@@ -126,7 +152,7 @@ class Attempts(msgspec.Struct, dict=True):
             if all(part.closed_us <= window_us for part in parts[leader]):
                 parts[leader] = [self._join(leader, parts[leader], added)]
         self.running = sorted((each for group in parts.values() for each in group), key=_age)
-        self.__dict__.clear()
+        self._changed()
         enforce(len(self.running), MAX_ATTEMPTS_PER_JOB, "attempts")
         enforce(sum(len(each.layout.series) for each in self.running), MAX_SERIES_PER_JOB, SERIES)
         return ended
@@ -156,7 +182,7 @@ class Attempts(msgspec.Struct, dict=True):
             known = {each.process for each in whole.layout.series}
             if len({series.process for series, _ in added} - known) > len(known):
                 whole.started_us = first_us
-        whole.layout.series += [self.announced.pop(series.key) for series, _ in added]
+        whole.layout.series += [self._pop_announced(series) for series, _ in added]
         whole.layout.changed()
         whole.cluster, whole.labels = common_labels([gpu.place for gpu in whole.layout.gpus])
         return whole
