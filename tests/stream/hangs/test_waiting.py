@@ -74,6 +74,15 @@ def test_a_rank_that_is_told_to_dump_shows_that_it_never_came():
     assert blamed(explained(init(range(4)) + timeouts(0, 1) + told))[2] == [2, 3]
 
 
+def test_a_counter_that_the_files_end_cuts_short_is_not_believed():
+    log = "".join(
+        f"[rank{rank}]:[E ProcessGroupNCCL.cpp:1] [PG 0 Rank {rank}] Received a dump signal from rank 6. "
+        "Last enqueued NCCL work: 5031, last completed NCCL work: 5030.\n"
+        for rank in range(4)
+    )
+    assert explained(log.removesuffix("30.\n")).culprits == []
+
+
 @pytest.mark.parametrize("width", [80, 100, 120, 160])
 def test_lines_that_a_terminal_has_wrapped(width):
     lines = timeouts(*range(9), 10, 11).splitlines()

@@ -91,7 +91,8 @@ WORDINGS: dict[str, tuple[bytes, ...]] = {
         rb"Received a (?:dump signal|timeout signal|global timeout|global dump signal)"
         rb"(?: due to a collective timeout)? from ++"
         rb"(?:rank (?P<from_rank>-?%s)|(?P<local>this local rank)|another rank)" % _N,
-        _COUNTERS,
+        # Without its full stop, the last number may have been cut short.
+        _COUNTERS + rb"\.",
     ),
     "watchdog_stuck": (
         rb"ProcessGroupNCCL's watchdog got stuck for (?P<stuck_s>%s) ?seconds|Heartbeat monitor timed out!"
