@@ -85,11 +85,13 @@ def first_of_each(codes: Array, count: int) -> Array:
 
 
 def has_at(text: Array, starts: Array, literal: bytes) -> Array:
-    """Whether the literal stands at each position."""
-    head, rest = literal[:8], literal[8:]
-    mask = np.uint64(256 ** len(head) - 1)
-    found: Array = windows(text, "<u8")[starts] & mask == int.from_bytes(head, "little")
-    return found & has_at(text, starts + 8, rest) if rest else found
+    """Whether the literal, of at most 16 bytes, stands at each position."""
+    masks, wanted = (
+        np.frombuffer(each.ljust(16, b"\0"), "<u8") for each in (b"\xff" * len(literal), literal)
+    )
+    words = windows(text, "V16")[starts].view("<u8")
+    found: Array = (words[::2] & masks[0] == wanted[0]) & (words[1::2] & masks[1] == wanted[1])
+    return found
 
 
 def decimals(text: Array, ends: Array, sizes: Array) -> Array:

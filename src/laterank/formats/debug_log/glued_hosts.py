@@ -1,7 +1,5 @@
 """Finds where a host's name begins when other text is glued to its front, as in `sumgpu-a01:4711`."""
 
-from collections.abc import Iterable, Iterator
-from itertools import takewhile
 from typing import Any
 
 # The state of a file that is shared by more processes than this starts afresh.
@@ -37,8 +35,8 @@ class Hosts:
         """Whether `resolve` would learn nothing from a line that begins with this HOST:PID."""
         return process in self.certain and process not in self._shorter_names
 
-    def while_certain(self, processes: Iterable[bytes]) -> Iterator[bytes]:
-        return takewhile(self.is_certain if self._shorter_names else self.certain.__contains__, processes)
+    def are_certain(self, processes: set[bytes]) -> bool:
+        return processes <= self.certain and self._shorter_names.keys().isdisjoint(processes)
 
     def names_only_others(self, host: str) -> bool:
         return bool(self._names) and all(name.partition(b".")[0] != host.encode() for name in self._names)

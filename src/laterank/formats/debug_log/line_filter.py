@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import groupby, repeat
+from itertools import groupby, repeat, takewhile
 from typing import Any, NamedTuple
 
 from stringzilla import contains
@@ -106,12 +106,16 @@ class DebugLogFilter(LineFilter):
 
     def take_labelled(self, lines: list[bytes], labels: list[CallShape], place: Place, out: Collector) -> int:
         """Takes the calls up to the first whose process is not yet known."""
-        processes = list(self._hosts.while_certain(call_filter.processes_of(lines, labels)))
-        lines, shapes, distinct = lines[: len(processes)], labels[: len(processes)], set(processes)
+        if not self._hosts.is_certain(lines[0][labels[0].process]):
+            return 0
+        processes, shapes = call_filter.processes_of(lines, labels), labels
+        if not self._hosts.are_certain(distinct := set(processes)):
+            processes = list(takewhile(self._hosts.is_certain, processes))
+            lines, shapes, distinct = lines[: len(processes)], labels[: len(processes)], set(processes)
         own = set(filter(self._is_own, distinct)) if self._own_host is not None else distinct
         out.writers.update(map(_writer, own))
-        runs = [(True, len(lines))] if lines else []
-        if own != distinct or any(shape.is_echo for shape in set(shapes)):
+        runs = [(True, len(lines))]
+        if len(own) < len(distinct) or any(shape.is_echo for shape in set(shapes)):
             wanted = (
                 each in own and not shape.is_echo for each, shape in zip(processes, shapes, strict=True)
             )
