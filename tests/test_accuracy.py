@@ -52,6 +52,9 @@ HARD = {
     "buckets of one long first step": "--seed 5457 --duration-s 827 --step-s 19 --gpus 4 "
     "--gradients overlap --layers 8 --transfer-share 0.183 --spread 0.00291 --jitter 0.0293 "
     "--fault slow_gpu --factor 1.66 --onset-s 256.6 --dump-every-s 0.1",
+    "a burst of buckets ends each long step, and no overlap shows": "--seed 6000031 --duration-s 400 "
+    "--step-s 17.4 --gpus 2048 --gradients overlap --microbatches 2 --transfer-share 0.177 --spread 0.00205 "
+    "--jitter 0.0229 --fault slow_gpu --factor 1.27 --onset-s 220",
     "a slightly late GPU in a long first step": "--seed 7056 --duration-s 1291 --step-s 28.2 --gpus 128 "
     "--tensor 2 --layers 12 --transfer-share 0.0951 --scalar-sync --spread 0.0023 --jitter 0.013 "
     "--fault slow_gpu --factor 1.31 --onset-s 445.1 --disturbances warm_up",
@@ -127,6 +130,10 @@ MISLEADING = {
     "half the records are lost, and the steps keep their pace": Job("harmless", "lossy", 5_000_007),
     "the delay spreads to every interleaved pipeline": Job("late", "env", 5_000_093),
     "a pair that meets too often to be a pipeline's ends": Job("late", "env", 5_000_103),
+    "the fault makes the steps long enough to be counted": Job("late", "env", 6_000_056),
+    "long steps in an all-to-all, which are no checkpoints": Job("late", "env", 6_000_059),
+    "the work of stages without peers grows unevenly": Job("harmless", "env", 6_000_420),
+    "a stage waits in Recvs that the plugin drops": Job("harmless", "defaults", 6_000_021),
 }
 UNDECIDED = {
     "overlap seems to hide all of the lateness": Job("late", "graphs", 5_000_001),

@@ -8,7 +8,7 @@ from laterank.stream.columns import Array
 from laterank.stream.judge import constants, drift
 from laterank.stream.judge.cost import Assessment
 from laterank.stream.judge.layout import Layout
-from laterank.stream.judge.measure import OPS, PAUSED, WALL
+from laterank.stream.judge.measure import PAUSED, WALL
 from laterank.stream.judge.scorer import BY_OWN_TIME, LOST, Scorer
 
 # Scorer.assess for one layout and paging score.
@@ -75,8 +75,9 @@ def _writes_checkpoints(case: Suspicion) -> bool:
     paused_us = span[PAUSED]
     if case.layout.sends[gpu] and scorer.past.known:
         # Peers that wait out a pause in Send and Recv are on time for the collective that would show it.
-        longer_us = span[WALL] - span[OPS] * scorer.past.period_us
-        paused_us = np.maximum(paused_us, longer_us * (longer_us > span[OPS] * constants.PAUSE_US))
+        slowdown = scorer.sample_periods_us()[-case.samples :] / scorer.past.period_us
+        stood_still = slowdown > constants.PAUSE_SLOWDOWN
+        paused_us = np.maximum(paused_us, span[WALL] * (1 - 1 / slowdown) * stood_still)
     pauses = int((paused_us > 0).sum())
     # In a job with long steps, every step's delay is a long one.
     if pauses >= constants.FAULTY_SHARE * case.samples:
@@ -125,6 +126,8 @@ def _may_wait_unrecorded(case: Suspicion) -> bool:
         return False
     rivals = np.intersect1d(case.alike(), case.layout.partners(case.gpu))
     unsure = len(rivals) > 1 and not is_whole_host(case.layout, rivals)
+    # A stage's waiting in a Recv that was dropped passes for own time from the start, and costs nothing.
+    unsure |= case.scorer.loses_lanes() and not case.is_proven
     case.scorer.undecided |= unsure
     return unsure
 

@@ -27,6 +27,8 @@ RARER = 3
 # A forward pass leaves a gap between gradient buckets. It is this many times their usual spacing, longer than
 # a dump interval can make it, and at least this part of the step. Rarer gaps are checkpoints.
 FORWARD_SPACINGS, FORWARD_US, FORWARD_SHARE = 2.3, 1_900_000, 1 / 8
+# Where no overlap shows, gaps are checkpoints unless they take most of the time, as with accumulation.
+FORWARD_SHARE_WITHOUT_OVERLAP = 0.6
 # In a shorter step, that gap is lost among the dumps.
 LEAST_COUNTED_STEP_US = 5_000_000
 # The number of buckets in a step that can be counted from those gaps.
@@ -85,6 +87,8 @@ PAST_SAMPLES, LEAST_PAST_SAMPLES = 24, 3
 FIRST_PAST_DELAY = 2
 # A GPU with less own time than this, as in a benchmark of NCCL itself, has none that could be seen to grow.
 LEAST_OWN_SHARE = 0.02
+# When the work grows, one stage's may grow by this part more than a typical GPU's, and nobody is at fault.
+UNEVEN_GROWTH = 0.25
 # A sample holds a pause if it is longer than its steps by this share, and by more than a dump interval.
 PAUSE_SHARE, PAUSE_US = 0.25, 1_100_000
 # Longer samples are pauses only if they are at most this share of all. More are a part of every step.
@@ -136,6 +140,8 @@ BETWEEN_PART = 0.3
 SAME_PACE_PART = 0.15
 # GPUs that are tied to each other by something unrecorded differ by no more than this factor.
 TIED = 0.75
+# A sample whose steps take this many times as long as in the past holds a pause. Few faults are as grave.
+PAUSE_SLOWDOWN = 4
 # A host is slow if this share of its GPUs are.
 WHOLE_HOST_SHARE = 0.75
 # An incident stays open down to this score.

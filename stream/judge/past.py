@@ -29,6 +29,11 @@ class Past(msgspec.Struct):
     def known(self) -> bool:
         return len(self.ops) >= constants.LEAST_PAST_SAMPLES
 
+    def holds_whole_steps(self, ops_in_step: int) -> bool:
+        """Whether it spans several steps of so many collectives, and took no part of them for a pause."""
+        spans_steps = sum(self.ops) >= constants.LEAST_PAST_SAMPLES * ops_in_step
+        return spans_steps and bool(without_pauses(np.array(self.wall_us), np.array(self.ops)).all())
+
     def learn(self, wall_us: float, ops: float, shares: Columns) -> None:
         self.wall_us = [*self.wall_us[1 - constants.PAST_SAMPLES :], wall_us]
         self.ops = [*self.ops[1 - constants.PAST_SAMPLES :], ops]
@@ -60,6 +65,7 @@ class Past(msgspec.Struct):
         # compute for less, its waiting overlaps computation.
         work_ratio = max(typical_of(own / past_own) * step_ratio, 1)
         grown = np.nan_to_num(own - past_own * work_ratio / step_ratio)
+        grown -= constants.UNEVEN_GROWTH * (work_ratio - 1) * past_own / step_ratio
         return max(1 - work_ratio / step_ratio, 0), grown
 
     def error(self, wall_us: float) -> float:

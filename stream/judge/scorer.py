@@ -86,7 +86,7 @@ class Scorer(msgspec.Struct):
         self.cut_us = self.cut_us or now_us - options.window_us
         self._count_records(layout, rows, now_us)
         rows = self._without_suspension(layout, rows)
-        moved, were_parts = self.steps.observe(layout, rows, now_us)
+        moved, were_parts = self.steps.observe(layout, rows, now_us, self.past)
         if moved.any():
             self.totals.restart(moved)
             self.since_restart = 0
@@ -144,9 +144,12 @@ class Scorer(msgspec.Struct):
     def loses_many(self) -> bool:
         return self.whole < constants.WHOLE_WITH_LITTLE_LOSS * self.recorded
 
+    def loses_lanes(self) -> bool:
+        return self.lanes_seen < constants.WHOLE_WITH_LITTLE_LOSS * self.lanes_expected
+
     def guesses(self) -> bool:
         """Whether so many records are lost that own time rests on guesses."""
-        return self.loses_many() or self.lanes_seen < constants.WHOLE_WITH_LITTLE_LOSS * self.lanes_expected
+        return self.loses_many() or self.loses_lanes()
 
     def latest_excess(self) -> float:
         """The largest excess in the last sample, or infinity before there is one."""

@@ -10,6 +10,7 @@ import numpy as np
 from laterank.stream.columns import Array, Columns, Runs, changes, distinct, extend, no_ints, order_by, take
 from laterank.stream.judge import constants
 from laterank.stream.judge.layout import Layout
+from laterank.stream.judge.past import Past
 from laterank.stream.judge.quantiles import quantile
 
 # `seen_at` and `longest_gap` count the windows that had any records, so that a pause of the job is no gap.
@@ -48,8 +49,8 @@ class Steps(msgspec.Struct):
         # A step whose beginning was missed looks twice as long.
         return min(self.buckets, default=1)
 
-    def observe(self, layout: Layout, rows: Columns, now_us: int) -> tuple[Array, bool]:
-        """Returns the GPUs that have a new counter, and whether earlier samples held only parts of steps."""
+    def observe(self, layout: Layout, rows: Columns, now_us: int, past: Past) -> tuple[Array, bool]:
+        """Returns the GPUs that have a new counter, and whether earlier samples are of no more use."""
         self._count(layout, rows, now_us)
         self._find_overlap(layout)
         state, before = self.channels, self.counter
@@ -69,7 +70,9 @@ class Steps(msgspec.Struct):
             self.spacings_us, self.buckets, self.step_began = [], [], 0
         known = bool(self.buckets)
         self._find_forward_passes(layout, rows)
-        return moved, were_parts or (bool(self.buckets) and not known)
+        # A fault can make steps long enough to be counted. The past of the shorter ones then shows its cost.
+        found_steps = bool(self.buckets) and not known
+        return moved, were_parts or (found_steps and not past.holds_whole_steps(self.ops_in_step))
 
     def keep(self, series: Array, channels: Array) -> None:
         """Forgets all but these series, given as a mask, and their channels. The counters are among them."""
@@ -212,12 +215,13 @@ class Steps(msgspec.Struct):
                 constants.FORWARD_SPACINGS * usual_us, constants.FORWARD_US
             ):
                 continue
-            self.step_began = began
+            self.step_began, step_us = began, gap_us + buckets * usual_us
+            overlaps = self.overlaps[self.counter[0]]
+            least_share = constants.FORWARD_SHARE if overlaps else constants.FORWARD_SHARE_WITHOUT_OVERLAP
             if (
                 round(launches) in constants.BUCKETS
-                and gap_us + buckets * usual_us >= constants.LEAST_COUNTED_STEP_US
-                and gap_us >= constants.FORWARD_SHARE * (gap_us + buckets * usual_us)
+                and step_us >= constants.LEAST_COUNTED_STEP_US
+                and gap_us >= least_share * step_us
                 and rows["lap_inside_us"][row] < constants.FORWARD_INSIDE_SHARE * lap_us
-                and self.overlaps[self.counter[0]]
             ):
                 self.buckets = [*self.buckets[-2:], buckets]
