@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from laterank.formats.limits import MAX_RANK_GAP
-from laterank.model.hang_facts import Fact, Group
+from laterank.model.hang_facts import Fact, Group, Standing
 from laterank.model.ras_report import RasReport
 from laterank.stream.hangs.dossier import has_reports
 from laterank.stream.hangs.explanation import Explanation
@@ -22,10 +22,9 @@ from laterank.stream.judge.incident_tracker import IncidentTracker, Moment
 from laterank.stream.judge.life import CAUSE, Life, Signal
 from laterank.stream.judge.logged import Logged, Logs, Process
 
-_MISSING = (
-    "Only debug logs were seen, and they hold no durations. "
-    "Run the job with NCCL's Inspector plugin (see `laterank env`)."
-)
+_REMEDY = "Run the job with NCCL's Inspector plugin (see `laterank env`)."
+_ONLY_LOGS = f"Only debug logs were seen, and they hold no durations. {_REMEDY}"
+_ONLY_DUMPS = f"Flight Recorder dumps show hangs, and not slowness. {_REMEDY}"
 _STILL = (
     "It may hang: NCCL's RAS answers, but has shown no new collective for minutes. All counts are equal, as "
     "they are in a pause, and in a hang in Send, Recv or all-to-all, which RAS does not count. "
@@ -144,7 +143,8 @@ class LoggedAttempt(msgspec.Struct):
         verdict = "insufficient_data" if self.life.state == "running" else self.incidents.gravest
         updated_us = known.last_call_us or known.now_us
         nodes = known.ras_hang.nodes if known.ras_hang else self.row.get("nodes", 0)
-        missing = known.unscored or _MISSING
+        has_dumps = any(isinstance(fact, Standing) and fact.source == "dump" for fact in known.reports)
+        missing = known.unscored or (_ONLY_DUMPS if has_dumps else _ONLY_LOGS)
         if known.frozen and self._is_still(known):
             missing = f"{_STILL} {known.frozen.gpus_undecided or ''}".rstrip()
         self.row = {

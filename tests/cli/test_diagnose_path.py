@@ -34,7 +34,9 @@ def test_dumps_in_which_nobody_waits_ask_for_the_jobs_output(tmp_path, capsys):
     for rank in range(2):
         (tmp_path / f"trace_{rank}").write_bytes(pickle.dumps(dump([entry(1)], {"0": range(3)})))
     assert main(["diagnose", str(tmp_path), "--json"]) == 0
-    assert "wait in 2 Flight Recorder dumps" in json.loads(capsys.readouterr().out)["summary"]
+    printed = capsys.readouterr().out
+    assert "wait in 2 Flight Recorder dumps" in json.loads(printed)["summary"]
+    assert "dumps show hangs, and not slowness" in printed and "Only debug logs" not in printed
 
 
 def test_several_jobs_are_listed(tmp_path):
