@@ -134,6 +134,7 @@ MISLEADING = {
     "long steps in an all-to-all, which are no checkpoints": Job("late", "env", 6_000_059),
     "the work of stages without peers grows unevenly": Job("harmless", "env", 6_000_420),
     "a stage waits in Recvs that the plugin drops": Job("harmless", "defaults", 6_000_021),
+    "half of an all-to-all is slow from the start": Job("late", "graphs", 8_000_008),
 }
 UNDECIDED = {
     "overlap seems to hide all of the lateness": Job("late", "graphs", 5_000_001),

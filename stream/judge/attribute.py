@@ -34,9 +34,10 @@ def find_waiting(layout: Layout, shares: Array) -> Waiting:
     paid = np.clip(paid, 0, carried)
     # The nearer the peers come to never leaving NCCL, the less of the final delay shows as lateness.
     likely_paid = np.minimum(paid / np.maximum(1 - carried, constants.SATURATED), carried)
+    # In an all-to-all the slow GPUs wait least, so the typical peer is counted from the other end.
+    by_lanes = above_peers(layout, -shares[LANES]) * layout.exchanges
     # A pipeline's stages always wait for each other, so each end of a lane is measured against its peers.
     # When the delay spreads to the peers' pipelines, the culprit is the one end that waits less than they do.
-    by_lanes = np.where(layout.exchanges, -held_up, 0)
     gpu, neighbour = layout.neighbours
     np.maximum.at(by_lanes, gpu, held_up[neighbour] + np.maximum(-held_up[gpu], 0))
     return Waiting(late, carried - likely_paid, carried - paid, held_up, np.maximum(late, by_lanes))
