@@ -42,11 +42,12 @@ def _pairs_stages(attempt: AttemptState, options: StageOptions) -> bool:
     rank 0 is late in every pair from the start. So it is in a job of two replicas whose first is slow.
     """
     facts, steps = attempt.layout.of_series, attempt.scorer.steps
-    # Replicas that shard or overlap their gradients are no pair of stages.
     # One collective in each step can seem to overlap by chance, so only certain overlap undoes a finding.
     overlaps = steps.channels["overlapped"][facts["channel"]] if attempt.pairs_stages else steps.overlaps
+    # Replicas that shard or overlap their gradients are no pair of stages.
     replicas = np.bincount(facts["comm"], facts["gathers"] | facts["scatters"] | overlaps) > 0
     pairs = (facts["nranks"] == 2) & ~replicas[facts["comm"]]
+    # Nor are two GPUs that meet more often than a pipeline can finish a step.
     launches = steps.series["ops"] * steps.launch_shares()[facts["channel"]]
     pairs &= launches * constants.SHORTEST_PIPELINE_STEP_US <= steps.age_us() + options.window_us
     late = steps.series["behind_us"] > constants.RESOLVED_SCORES * options.page_score * steps.age_us()

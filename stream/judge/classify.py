@@ -33,7 +33,7 @@ class Suspicion:
         self.has_gaps = bool(scorer.coverage()[gpu] < constants.WHOLE_WITH_LITTLE_LOSS)
         proof_scores = constants.PROOF_IN_DOUBT_SCORES if scorer.undecided else 1
         if self.has_gaps:
-            proof_scores = constants.PROOF_WITH_GAPS
+            proof_scores = constants.PROOF_WITH_GAPS_SCORES
         if not self.was_calm:
             proof_scores = constants.PROOF_IN_SHORT_PAST_SCORES
         self.is_proven = bool(self.trimmed.measured[gpu] >= proof_scores * page_score)
@@ -99,7 +99,7 @@ def _may_overlap_unseen(case: Suspicion) -> bool:
 def _may_be_miscounted(case: Suspicion) -> bool:
     """Lost records are filled in by guesses, so a cost that longer steps do not prove must last longer."""
     strength = case.scorer.gpus["strength"][case.gpu]
-    return case.has_gaps and not case.is_proven and bool(strength < constants.PROOF_WITH_GAPS)
+    return case.has_gaps and not case.is_proven and bool(strength < constants.STRENGTH_WITH_GAPS)
 
 
 def _may_drift(case: Suspicion) -> bool:
@@ -126,7 +126,7 @@ def _may_wait_unrecorded(case: Suspicion) -> bool:
         return False
     rivals = np.intersect1d(case.alike(), case.layout.partners(case.gpu))
     unsure = len(rivals) > 1 and not is_whole_host(case.layout, rivals)
-    # A stage's waiting in a Recv that was dropped passes for own time from the start, and costs nothing.
+    # A stage's ordinary waiting in a Recv passes for own time if the plugin dropped that record.
     unsure |= case.scorer.loses_lanes() and not case.is_proven
     case.scorer.undecided |= unsure
     return unsure

@@ -152,8 +152,10 @@ IMBALANCE_SCORES = 1.5
 DOUBT_SCORES = 2
 # In a job whose waiting could not be explained before, only this much lengthening proves a fault.
 PROOF_IN_DOUBT_SCORES = 1.5
-# A GPU with gaps in its records needs this many times the lengthening, or as many times the test's threshold.
-PROOF_WITH_GAPS = 2
+# For a GPU with gaps in its records, only this much lengthening proves a fault.
+PROOF_WITH_GAPS_SCORES = 2
+# Without that proof, its sum in the sequential test must reach this many times the threshold.
+STRENGTH_WITH_GAPS = 2
 # A past of a few samples may hold only parts of steps, so against that it takes this much.
 PROOF_IN_SHORT_PAST_SCORES = 4
 # With fewer of the records than this, a culprit's own may be the missing ones, and only its host is named.

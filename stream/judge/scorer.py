@@ -247,10 +247,11 @@ class Scorer(msgspec.Struct):
         lateness = self.history[BY_MATCHING : BY_OWN_TIME + 1]
         strength, run = decide.weigh(lateness, self._by_lot(layout), page_score, limit, self.span_samples)
         self.gpus |= {"strength": strength, "run": run}
+        # Overlap can bring a real fault's score to zero, so its plain lateness also raises a doubt.
         seeming = np.maximum(span.score, span.waiting.late - span.waiting.hidden)
         costly = seeming >= constants.DOUBT_SCORES * page_score
         costly |= np.maximum(span.excess, span.waiting.late) >= constants.SATURATED
-        # As a job ends, the hosts whose clocks are ahead are left with no peers to be compared with.
+        # Only a sample of all GPUs clears a suspect. A job's last ones lack the hosts whose clocks lag.
         self.has_suspect &= not sample[WALL].all()
         self.has_suspect |= bool(((strength >= 1) & costly).any())
 

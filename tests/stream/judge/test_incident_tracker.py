@@ -56,3 +56,20 @@ def test_a_slow_link_keeps_all_its_candidates(verdict, kept):
     tracker, suspects = IncidentTracker(), [Suspect(host=f"n{number}") for number in range(512)]
     tracker.open("cause", Finding(verdict, "", Evidence(), 0.2, 0, suspects), at(1))
     assert Incident.model_validate_json(tracker.changed[-1]).suspects == suspects[:kept]
+
+
+@pytest.mark.parametrize(
+    ("still_bad", "end_s", "ended_s"),
+    [(True, 14, 14), (False, 14, 10), (True, 60, 12)],
+    ids=["seen just before the end", "gone before the end", "not seen for long"],
+)
+def test_a_fault_lasts_to_the_jobs_end_only_if_it_was_just_seen(still_bad, end_s, ended_s):
+    tracker = IncidentTracker()
+    tracker.open("cause", Finding("late_rank", "late", Evidence(), 0.5, onset_us=0), at(10))
+    tracker.charge(at(12))
+    tracker.follow("cause", 0.5, still_bad, at(12), patience_us=30e6)
+    tracker.charge(at(end_s))
+    tracker.resolve("cause", "job_ended", at(end_s))
+    incident = Incident.model_validate_json(tracker.changed[-1])
+    assert incident.ended_at.timestamp() == ended_s
+    assert incident.gpu_hours_lost == pytest.approx(10 * 0.5 * ended_s / 3600)
