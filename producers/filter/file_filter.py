@@ -4,11 +4,11 @@ The rows that come of the output do not depend on where the input is split into 
 `state()` between two calls.
 """
 
+from collections.abc import Sequence
 from io import BytesIO
-from itertools import groupby
 from typing import Any
 
-from stringzilla import contains
+from stringzilla import contains, count
 
 from laterank.formats import prefixes
 from laterank.formats.filtered import Collector, Place
@@ -82,43 +82,35 @@ class FileFilter:
 
     def _take_mixed(self, block: bytes, place: Place, out: Collector) -> int:
         """Returns the count of line feeds."""
-        texts = BytesIO(block).readlines()
         for owner in self._filters.values():
             if labels := owner.label_lines(block):
-                start = 0
-                for is_labelled, group in groupby(labels, bool):
-                    alike = list(group)
-                    lines, start = texts[start : start + len(alike)], start + len(alike)
-                    if is_labelled:
-                        self._take_labelled(owner, lines, alike, place, out)
-                    else:
-                        self._take_each(lines, place, out)
-                    place = place.after(lines) if start < len(texts) else place
-                break
-        else:
-            if not self._idle or any(contains(block, marker) for marker in self._markers):
-                self._take_each(texts, place, out)
-        return len(texts) - (not block.endswith(b"\n"))
+                self._take_labelled(owner, block, labels, place, out)
+                return len(labels) - (not block.endswith(b"\n"))
+        if not self._idle or any(contains(block, marker) for marker in self._markers):
+            for text in BytesIO(block):
+                place = self._take_one(text, place, out)
+        feeds: int = count(block, b"\n")
+        return feeds
 
     def _take_labelled(
-        self, owner: LineFilter, texts: list[bytes], labels: list[object], place: Place, out: Collector
+        self, owner: LineFilter, block: bytes, labels: Sequence[object], first: Place, out: Collector
     ) -> None:
         """A line that `owner` leaves goes the long way, and the rest are then offered again."""
-        while texts:
-            taken = owner.take_labelled(texts, labels, place, out) if self._idle else 0
-            if taken == len(texts):
-                return
-            place = self._take_each([texts[taken]], place.after(texts[:taken]), out)
-            texts, labels = texts[taken + 1 :], labels[taken + 1 :]
+        place, labels, run_end = first, [*labels, None], 0
+        while (start := place.offset - first.offset) < len(block):
+            line, before = place.line - first.line, place
+            if labels[line] and self._idle:
+                run_end = run_end if line < run_end else labels.index(None, line)
+                place = owner.take_labelled(block, start, labels[line:run_end], place, out)
+            if place == before:
+                place = self._take_one(block[start : block.find(b"\n", start) + 1 or None], place, out)
 
-    def _take_each(self, texts: list[bytes], place: Place, out: Collector) -> Place:
-        """Takes lines one by one, and returns the place after them."""
-        for text in texts:
-            if not self._take_block(text, place, out):
-                line = self._unwrapper.unwrap(text.rstrip(b"\r\n"), place)
-                self._idle = line is not None and self._take_line(line, out) and self._unwrapper.idle
-            place = Place(place.offset + len(text), place.line + 1)
-        return place
+    def _take_one(self, text: bytes, place: Place, out: Collector) -> Place:
+        """Takes a line the long way, and returns the place after it."""
+        if not self._take_block(text, place, out):
+            line = self._unwrapper.unwrap(text.rstrip(b"\r\n"), place)
+            self._idle = line is not None and self._take_line(line, out) and self._unwrapper.idle
+        return place.after(len(text))
 
     def _take_line(self, line: prefixes.Unwrapped, out: Collector) -> bool:
         """Returns whether every filter is idle afterwards."""

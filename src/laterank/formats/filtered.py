@@ -14,8 +14,8 @@ class Place(NamedTuple):
         """The place of a further message on the same line. It needs its own: offsets are the keys of rows."""
         return Place(self.offset + index, self.line)
 
-    def after(self, lines: list[bytes]) -> "Place":
-        return Place(self.offset + sum(map(len, lines)), self.line + len(lines))
+    def after(self, size_bytes: int, lines: int = 1) -> "Place":
+        return Place(self.offset + size_bytes, self.line + lines)
 
 
 @dataclass

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from laterank.model.tables import Rows
 
 # Filters make several passes over a block of lines, so a block should fit in the CPU's cache.
-FILTER_BLOCK_BYTES = 64 * 1024
+FILTER_BLOCK_BYTES = 128 * 1024
 
 
 class FilterOptions(NamedTuple):
@@ -71,9 +71,11 @@ class LineFilter:
         """A label or None for each line, or nothing. Lines with a label are offered to `take_labelled`."""
         return ()
 
-    def take_labelled(self, lines: list[bytes], labels: list[Any], place: Place, out: Collector) -> int:
-        """Takes some of these consecutive lines, from the first on, and returns how many."""
-        return 0
+    def take_labelled(
+        self, block: bytes, start: int, labels: list[Any], place: Place, out: Collector
+    ) -> Place:
+        """Takes some of the consecutive lines from `start` on, and returns the place after them."""
+        return place
 
     def finish(self, out: Collector) -> None:
         """Stops waiting for further lines."""

@@ -7,6 +7,8 @@ Whether the digits make sense is left to the decoder.
 import re
 from dataclasses import dataclass
 from io import BytesIO
+from operator import add
+from struct import Struct
 
 from stringzilla import count, translate
 
@@ -46,28 +48,46 @@ _MAX_LINE_BYTES = 1024
 
 @dataclass(frozen=True, eq=False, slots=True)
 class CallShape:
+    size_bytes: int
     # Where the line has HOST:PID.
     process: slice
     # The line only repeats a call, and is left out.
     is_echo: bool
-    # The line to ship is `line[time] + filler + line[message]`: the line itself, unless it `is_rewritten`.
-    message: slice
-    is_rewritten: bool = False
-    filler: bytes = b""
-    time: slice | None = None
+    # Formats of `struct` that each pass over the whole line, and pick one part of it.
+    pick_process: str
+    pick_time: str
+    pick_message: str
+    # The line to ship is `time + filler + message`: the line itself, unless it `is_rewritten`.
+    filler: bytes
+    has_time: bool
+    is_rewritten: bool
 
 
 def _read_shape(line: bytes) -> CallShape | None:
-    if (found := _AS_IT_IS.fullmatch(line)) and not found["label"]:
-        return CallShape(slice(*found.span("process")), bool(found["echo"]), slice(-1))
-    if not (found := _BEHIND_PREFIX.fullmatch(line) or _IN_DOCKER.fullmatch(line)):
+    as_it_is = (found := _AS_IT_IS.fullmatch(line)) is not None and not found["label"]
+    if not (found := found if as_it_is else _BEHIND_PREFIX.fullmatch(line) or _IN_DOCKER.fullmatch(line)):
         return None
-    time = slice(*found.span("container")) if found["container"] and not found["stamp"] else None
-    head = b" stdout F " if time else b""
-    # The line keeps its length, or each would need its offset beside it. The filler is a label of srun.
-    room = len(line) - len((line[time] if time else b"") + head + found["message"] + b"\n")
-    process, message = slice(*found.span("process")), slice(*found.span("message"))
-    return CallShape(process, bool(found["echo"]), message, True, head + b"0: ".rjust(room), time)
+    time, message, filler = (0, 0), (0, len(line) - 1), b""
+    if not as_it_is:
+        has_time = found["container"] and not found["stamp"]
+        time, filler = (found.span("container"), b" stdout F ") if has_time else (time, filler)
+        message = found.span("message")
+        # The line keeps its length, or each would need its offset beside it. The filler is a label of srun.
+        filler += b"0: ".rjust(len(line) - (time[1] - time[0]) - len(filler + found["message"] + b"\n"))
+    process = found.span("process")
+    picks = (f"{start}x{end - start}s{len(line) - end}x" for start, end in (process, time, message))
+    pick_process, pick_time, pick_message = picks
+    return CallShape(
+        size_bytes=len(line),
+        process=slice(*process),
+        is_echo=bool(found["echo"]),
+        pick_process=pick_process,
+        pick_time=pick_time,
+        pick_message=pick_message,
+        filler=filler,
+        has_time=time != (0, 0),
+        is_rewritten=not as_it_is,
+    )
 
 
 class _Shapes(dict[bytes, CallShape | None]):
@@ -91,22 +111,29 @@ def shapes_of(block: bytes) -> list[CallShape | None]:
     return list(map(_SHAPES.__getitem__, BytesIO(translate(block, _TO_SHAPE))))
 
 
-def processes_of(lines: list[bytes], shapes: list[CallShape]) -> list[bytes]:
-    return [line[shape.process] for line, shape in zip(lines, shapes, strict=True)]
+def _pick(block: bytes, start: int, picks: list[str]) -> tuple[bytes, ...]:
+    """One part of each line. That takes a third of the time of splitting the lines and slicing each."""
+    return Struct("".join(picks)).unpack_from(block, start)
 
 
-def text_to_ship(lines: list[bytes], shapes: list[CallShape]) -> bytes:
+def size_of(shapes: list[CallShape]) -> int:
+    return sum([shape.size_bytes for shape in shapes])
+
+
+def processes_of(block: bytes, start: int, shapes: list[CallShape]) -> tuple[bytes, ...]:
+    return _pick(block, start, [shape.pick_process for shape in shapes])
+
+
+def text_to_ship(block: bytes, start: int, shapes: list[CallShape]) -> bytes:
+    """It is as long as the lines that it stands for."""
     distinct = set(shapes)
     if not any(shape.is_rewritten for shape in distinct):
-        return b"".join(lines)
-    parts = [b"\n"] * (3 * len(lines))
+        return block[start : start + size_of(shapes)]
+    parts = [b"\n"] * (3 * len(shapes))
     parts[0::3] = [shape.filler for shape in shapes]
-    parts[1::3] = [line[shape.message] for line, shape in zip(lines, shapes, strict=True)]
-    if any(shape.time for shape in distinct):
-        parts[0::3] = [
-            (line[shape.time] if shape.time else b"") + shape.filler
-            for line, shape in zip(lines, shapes, strict=True)
-        ]
+    parts[1::3] = _pick(block, start, [shape.pick_message for shape in shapes])
+    if any(shape.has_time for shape in distinct):
+        parts[0::3] = map(add, _pick(block, start, [shape.pick_time for shape in shapes]), parts[0::3])
     return b"".join(parts)
 
 

@@ -104,30 +104,32 @@ class DebugLogFilter(LineFilter):
     def label_lines(self, block: bytes) -> Sequence[object]:
         return call_filter.shapes_of(block) if b" NCCL " in block else ()
 
-    def take_labelled(self, lines: list[bytes], labels: list[CallShape], place: Place, out: Collector) -> int:
+    def take_labelled(
+        self, block: bytes, start: int, labels: list[CallShape], place: Place, out: Collector
+    ) -> Place:
         """Takes the calls up to the first whose process is not yet known."""
-        if not self._hosts.is_certain(lines[0][labels[0].process]):
-            return 0
-        processes, shapes = call_filter.processes_of(lines, labels), labels
+        if not self._hosts.is_certain(block[start : start + labels[0].size_bytes][labels[0].process]):
+            return place
+        processes, shapes = call_filter.processes_of(block, start, labels), labels
         if not self._hosts.are_certain(distinct := set(processes)):
-            processes = list(takewhile(self._hosts.is_certain, processes))
-            lines, shapes, distinct = lines[: len(processes)], labels[: len(processes)], set(processes)
+            processes = tuple(takewhile(self._hosts.is_certain, processes))
+            shapes, distinct = labels[: len(processes)], set(processes)
         own = set(filter(self._is_own, distinct)) if self._own_host is not None else distinct
         out.writers.update(map(_writer, own))
-        runs = [(True, len(lines))]
+        runs = [(True, len(shapes))]
         if len(own) < len(distinct) or any(shape.is_echo for shape in set(shapes)):
             wanted = (
                 each in own and not shape.is_echo for each, shape in zip(processes, shapes, strict=True)
             )
             runs = [(is_wanted, len(list(run))) for is_wanted, run in groupby(wanted)]
-        start = 0
+        taken = 0
         for is_wanted, count in runs:
-            run = slice(start, start + count)
+            run = shapes[taken : taken + count]
             if is_wanted:
-                out.keep("debug", call_filter.text_to_ship(lines[run], shapes[run]), place, count)
-            if run.stop < len(lines):
-                place, start = place.after(lines[run]), run.stop
-        return len(lines)
+                out.keep("debug", text := call_filter.text_to_ship(block, start, run), place, count)
+            size_bytes = len(text) if is_wanted else call_filter.size_of(run)
+            place, start, taken = place.after(size_bytes, count), start + size_bytes, taken + count
+        return place
 
     def _is_own(self, process: bytes) -> bool:
         return self._own_host in (None, _writer(process)[0])
