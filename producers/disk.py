@@ -159,7 +159,7 @@ def _expect(status: os.stat_result, key: FileKey) -> os.stat_result:
 
 def _open(path: str, key: FileKey) -> int:
     # Checked before and after: a link, FIFO or device put in the file's place is neither opened nor read.
-    _expect(Path(path).stat(), key)
+    _expect(os.stat(path), key)  # noqa: PTH116  # A Path would double the cost.
     descriptor = os.open(path, _FLAGS)
     try:
         _expect(os.fstat(descriptor), key)

@@ -3,11 +3,14 @@
 import os
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import PurePosixPath
 
 from laterank.formats.inspector.record_format import FILE_NAME, FOLDER_NAME, FOLDER_WITHOUT_JOB
 from laterank.formats.limits import MAX_NAME_CHARS
 
+# Each read of a file asks about its path again.
+_REMEMBERED_PATHS = 1 << 13
 _SLURM_OUTPUT = re.compile(r"slurm-(\d+(?:_\d+)?)\.(?:out|err)\b")
 # A container's log, or a file in the folder that deploy/kubernetes-workload gives a pod.
 _POD_LOG = re.compile(r"/pods/([a-z0-9-]+)_([a-z0-9.-]+)_([0-9a-f-]+)/(?:[^/]+/\d+\.log)?[^/]*$")
@@ -46,6 +49,7 @@ def short_host(name: str) -> str:
     return name.partition(".")[0]
 
 
+@lru_cache(_REMEMBERED_PATHS)
 def pod_of(path: str) -> Pod | None:
     """The pod that wrote this file, by the kubelet's two layouts."""
     if match := _POD_LOG.search(path):
@@ -59,6 +63,7 @@ def workload_of(pod_name: str) -> str:
     return next((suffix.sub("", pod_name) for suffix in _POD_SUFFIXES if suffix.search(pod_name)), pod_name)
 
 
+@lru_cache(_REMEMBERED_PATHS)
 def host_in_file_name(path: str) -> str | None:
     """The host that Inspector named its file after."""
     return match[1] if (match := FILE_NAME.fullmatch(path.rpartition("/")[2])) else None

@@ -47,7 +47,7 @@ class LogFile:
         # No longer under a watched path.
         self.gone = False
         self.error: OSError | None = None
-        # The tailer's count of polls when it last read this file.
+        # The tailer's count of polls when it last read this file, or found that it had nothing to read.
         self.served_poll = 0
         # What Slurm's prolog noted for the file's folder. None until that has been looked for.
         self.folder_labels: dict[str, str] | None = None

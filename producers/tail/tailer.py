@@ -206,6 +206,8 @@ class Tailer:
         # Writers first: a process seen to have exited has written all that it ever will.
         job.writers.check(now_s)
         for file in list(job.files):
+            if not file.pending:
+                file.served_poll = self._polls
             file.check(now_s)
             if file.pending:
                 job.update(file)

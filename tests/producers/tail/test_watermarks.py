@@ -100,6 +100,20 @@ def test_a_backlog_holds_the_watermark_but_starves_no_file_and_no_job(node):
     assert node.text.count(b"coll_perf") == 200
 
 
+def test_a_file_that_had_nothing_to_read_is_not_overdue_and_is_read_in_one_piece(node):
+    names = [f"rank{pid}" for pid in range(8)]
+    for pid, name in enumerate(names):
+        node.write(name, record(0, pid=pid))
+    node.start(poll_bytes=200_000)
+    for _ in range(10):
+        node.poll()
+    before = len(node.frames)
+    for pid, name in enumerate(names):
+        node.write(name, record(1, pid=pid) * 40)
+    node.drain()
+    assert sum(len(frame.header.chunks) for frame in node.frames[before:]) == len(names)
+
+
 def test_a_long_silence_retires_the_job_and_new_text_brings_it_back(node):
     node.write("a", record(0))
     node.drain()
