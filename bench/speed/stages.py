@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from laterank.local.pipeline import INSERT_BYTES
+from laterank.local.pipeline import INSERT_BYTES, pop_due
 from laterank.local.run_options import PipelineOptions
 from laterank.model.batches import Frames
 from laterank.producers.tail.tailer import Tailer
@@ -54,7 +54,7 @@ def cpu_by_stage(files: str, db: str, job_regex: str) -> Counter[str]:
             with stage("store"):
                 buffer.add(decoded.rows | judged)
                 if buffer.size_bytes >= INSERT_BYTES or tailer.finished:
-                    buffer.flush(store)
+                    pop_due(buffer, tailer.finished).flush(store)
     return spent_s
 
 

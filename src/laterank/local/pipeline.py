@@ -14,8 +14,8 @@ from laterank.analysis.fleet.reviewer import review_jobs
 from laterank.local.reader_process import Polls, Status, decoded
 from laterank.local.run_options import PipelineOptions
 from laterank.model.batches import Batch, Frames, Output, join_rows
-from laterank.model.frames import Frame, FrameHeader, Watermark
-from laterank.model.tables import Rows
+from laterank.model.frames import Draft, Frame, FrameHeader, Watermark
+from laterank.model.tables import SCHEMAS, Rows
 from laterank.producers.health.ras_poller import RasPoller
 from laterank.producers.tail.tailer import Tailer
 from laterank.runtime.service import Monitor, retrying
@@ -26,6 +26,7 @@ from laterank.stream.judge.stage import JudgeStage
 from laterank.stream.match.stage import MatchStage
 from laterank.stream.stage_options import StageOptions
 from laterank.stream.stage_protocol import Stage
+from laterank.transport.worker_messages import RECORD_TABLES
 
 log = logging.getLogger(__name__)
 
@@ -42,20 +43,22 @@ class Stages:
         self._match: Stage[Batch] = MatchStage(0, 1, options, sources_known=not following)
         self._judge: Stage[Batch] = JudgeStage(0, 1, options)
 
-    def feed(self, frames: Sequence[Frame], clock_ms: int) -> Rows:
-        return self.finish(self._decode.process(Frames([(clock_ms, frame) for frame in frames], clock_ms)))
+    def feed(self, frames: Sequence[Frame | Draft], clock_ms: int) -> Rows:
+        return self._finish(self._decode.process(Frames([(clock_ms, frame) for frame in frames], clock_ms)))
 
     def feed_decoded(self, rows: Rows, watermarks: Sequence[Watermark], clock_ms: int) -> Rows:
         """For one job's records that never were text, such as a benchmark's."""
         frame = Frame(FrameHeader(agent="", read_at_us=clock_ms * 1000, watermarks=list(watermarks)), b"")
-        return self.finish(
+        return self._finish(
             self._decode.process(Frames([(clock_ms, frame)], clock_ms, {watermarks[0].job: rows}))
         )
 
-    def finish(self, output: Output) -> Rows:
-        """Takes what decode and window gave, here or in another process."""
-        matched = self._match.process(output.forward[0]).forward
-        return join_rows([output.rows, self._judge.process(matched[0]).rows]) if matched else output.rows
+    def _finish(self, output: Output) -> Rows:
+        return _judged(self._judge, Output(output.rows, self._match.process(output.forward[0]).forward))
+
+
+def _judged(judge: Stage[Batch], matched: Output) -> Rows:
+    return join_rows([matched.rows, *(judge.process(batch).rows for batch in matched.forward.values())])
 
 
 def _now_ms() -> int:
@@ -77,22 +80,29 @@ def drain(
     options: StageOptions,
     report: Callable[[Status], None] = lambda status: None,
 ) -> Status:
-    """Matches, judges and stores. The store is asked for only when there is something to put in it."""
-    stages, buffer = Stages(options), RowBuffer()
+    """Judges and stores. The store is asked for only when there is something to put in it."""
+    judge, buffer = JudgeStage(0, 1, options), RowBuffer()
     storing: Future[None] | None = None
     with ThreadPoolExecutor(1, "store") as writer, closing(polls):
         for status, output in polls:
-            buffer.add(stages.finish(output))
+            buffer.add(_judged(judge, output))
             if buffer.size_bytes >= INSERT_BYTES or status.finished:
                 if storing:
                     storing.result()
-                storing, buffer = writer.submit(lambda full: full.flush(store()), buffer), RowBuffer()
+                storing = writer.submit(lambda due: due.flush(store()), pop_due(buffer, status.finished))
             report(status)
         if storing:
             storing.result()
     if status.jobs:
         review_jobs(store(), status.jobs)
     return status
+
+
+def pop_due(buffer: RowBuffer, finished: bool) -> RowBuffer:
+    """Each table is an insert of its own, so the small ones wait for an incident or the next heartbeat."""
+    records_bytes = sum(buffer.sizes_bytes.get(name, 0) for name in RECORD_TABLES)
+    is_urgent = finished or "incidents" in buffer.sizes_bytes or "agents" in buffer.sizes_bytes
+    return buffer.pop(SCHEMAS if is_urgent or records_bytes < 0.75 * buffer.size_bytes else RECORD_TABLES)
 
 
 def follow(
@@ -110,12 +120,12 @@ def follow(
     monitor.ready = True
     while not stop.is_set():
         started_s = time.monotonic()
-        frames = tailer.poll() + [draft.joined() for draft in (ras.drafts(time.time()) if ras else ())]
-        rows = stages.feed(frames, _now_ms())
+        drafts = [tailer.poll_draft(), *(ras.drafts(time.time()) if ras else ())]
+        rows = stages.feed(drafts, _now_ms())
         buffer.add(rows)
         monitor.beat()
         monitor.lag_s.set(tailer.lag_s)
-        monitor.bytes.inc(sum(len(frame.text) for frame in frames))
+        monitor.bytes.inc(sum(len(text) for draft in drafts for text in draft.texts))
         monitor.records.inc(sum(len(rows[name]) for name in ("collectives", "calls") if name in rows))
         monitor.rejects.inc(len(rows.get("rejects", ())))
         due = started_s - stored_s >= (_LIVE_INSERT_INTERVAL_S if "scores" in rows else options.window)

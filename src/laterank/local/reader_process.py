@@ -1,4 +1,4 @@
-"""The first half of `run` on finished files: reading and decoding, in a second process where that is safe.
+"""The first half of `run` on finished files: all before the judge, in a second process where that is safe.
 
 Threads would not do: both halves make many short numpy calls, and would mostly hand the GIL back and forth.
 """
@@ -24,6 +24,7 @@ from laterank.model.errors import BadInput, LaterankError
 from laterank.producers.tail.tailer import Tailer
 from laterank.runtime.process import die_with_parent
 from laterank.stream.decode_and_window import DecodeAndWindow
+from laterank.stream.match.stage import MatchStage
 from laterank.stream.stage_options import StageOptions
 from laterank.transport.worker_messages import from_streams, slim, to_streams
 
@@ -47,7 +48,9 @@ Polls = Generator[tuple[Status, Output], None, None]
 
 
 def decoded(tailer: Tailer, options: StageOptions) -> Polls:
-    stage, jobs = DecodeAndWindow(0, 1, options), dict[str, None]()
+    """Matching is done here too, since only its sums then go to the other process, and not its records."""
+    decode, match = DecodeAndWindow(0, 1, options), MatchStage(0, 1, options, sources_known=True)
+    jobs: dict[str, None] = {}
     while not tailer.finished:
         draft, now_ms = tailer.poll_draft(), time.time_ns() // 1_000_000
         if tailer.finished and not tailer.found_nccl:
@@ -56,12 +59,13 @@ def decoded(tailer: Tailer, options: StageOptions) -> Polls:
         status = Status([], tailer.bytes_read, tailer.bytes_total, tailer.finished)
         if tailer.finished:
             status.jobs, status.problems = list(jobs), tailer.problems
-        yield status, stage.process(Frames([(now_ms, draft)], now_ms))
+        output = decode.process(Frames([(now_ms, draft)], now_ms))
+        yield status, Output(output.rows, match.process(output.forward[0]).forward)
 
 
 def in_second_process(polls: Polls) -> Polls:
     """Yields the same polls from a forked child. This process's copy of the tailer stops advancing."""
-    # Fork only if it helps: debug logs need no matching or judging, and one poll cannot run in parallel.
+    # Fork only if it helps: debug logs need no judging, and one poll cannot run in parallel.
     for status, output in polls:
         yield status, output
         if status.finished:
@@ -101,8 +105,10 @@ def _serve(polls: Polls, pipe: BinaryIO) -> NoReturn:
             writing: deque[Future[None]] = deque()
             try:
                 for status, output in polls:
-                    batch = output.forward[0]
-                    message = status, to_streams(slim(output.rows)), batch.progress, to_streams(batch.tables)
+                    onward = {
+                        at: (each.progress, to_streams(each.tables)) for at, each in output.forward.items()
+                    }
+                    message = status, to_streams(slim(output.rows)), onward
                     writing.append(writer.submit(write, message))
                     if len(writing) > _MOST_AHEAD:
                         writing.popleft().result()
@@ -127,5 +133,6 @@ def _receive(pipe: BinaryIO) -> Polls:
             ) from None
         if isinstance(message, BadInput):
             raise message
-        status, rows, progress, tables = message
-        yield status, Output(from_streams(rows), {0: Batch(0, progress, from_streams(tables))})
+        status, rows, onward = message
+        batches = {at: Batch(0, progress, from_streams(tables)) for at, (progress, tables) in onward.items()}
+        yield status, Output(from_streams(rows), batches)
