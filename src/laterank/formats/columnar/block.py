@@ -6,8 +6,8 @@ import numpy as np
 
 from laterank.formats.columnar.buffers import Array
 
-# A little more than a stage gets at once, since each block costs as much as a thousand lines do.
-BLOCK_BYTES = 10 * 1024 * 1024
+# Each block costs as much as a thousand lines do, but a larger one no longer stays in the CPU's cache.
+BLOCK_BYTES = 3 * 1024 * 1024
 # Passes over every byte go tile by tile, so that all but the first find it in the CPU's cache.
 _TILE_BYTES = 128 * 1024
 # Numbers are read through windows, which may reach this far beyond the text.

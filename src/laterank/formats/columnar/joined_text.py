@@ -26,6 +26,12 @@ class Source(NamedTuple):
     end: int
 
 
+def _spread(values: Array, starts: Array, positions: Array) -> Array:
+    """For each position, the value of the last start at or before it. Both must be in order."""
+    firsts = np.concatenate((positions.searchsorted(starts), [len(positions)]))
+    return values.repeat(firsts[1:] - firsts[:-1])
+
+
 class Text:
     def __init__(self, sources: Sequence[Source], block: Block) -> None:
         self.sources, self._block = sources, block
@@ -50,7 +56,7 @@ class Text:
 
     def chunks_at(self, positions: Array) -> Array:
         """The chunk of each position; they must be in order."""
-        return np.repeat(np.arange(len(self.chunks)), np.diff(np.searchsorted(positions, self._starts)))
+        return _spread(np.arange(len(self.chunks)), self._starts[:-1], positions)
 
     def lines_at(self, positions: Array) -> Iterator[tuple[int, int, int, bytes]]:
         """The position, chunk, offset and text of the lines that start at these positions."""
@@ -71,7 +77,7 @@ class Text:
     def zones_at(self, positions: Array) -> tuple[list[str], Array]:
         """The chunks' time zones, and each position's index among them."""
         zones, zone_of = self._zones
-        return zones, zone_of[self.chunks_at(positions)]
+        return zones, _spread(zone_of, self._starts[:-1], positions)
 
     @cached_property
     def _zones(self) -> tuple[list[str], Array]:
@@ -88,14 +94,13 @@ class Text:
 
     def offsets_at(self, positions: Array) -> Array:
         starts, offsets, _ = self._runs
-        run = np.searchsorted(starts, positions, "right") - 1
-        return np.asarray(positions + (offsets - starts)[run])
+        return np.asarray(positions + _spread(offsets - starts, starts, positions))
 
     def line_numbers(self, positions: Array) -> Array:
         """Needs the start of every line."""
         starts, _, numbers = self._runs
-        run = np.searchsorted(starts, positions, "right") - 1
-        return np.asarray(np.arange(len(positions)) + (numbers - np.searchsorted(positions, starts))[run])
+        ahead = numbers - np.searchsorted(positions, starts)
+        return np.asarray(np.arange(len(positions)) + _spread(ahead, starts, positions))
 
     def spread(self, attribute: str, dtype: Any, chunk_of: Array) -> Array:
         return np.array(list(map(attrgetter(attribute), self.chunks)), dtype)[chunk_of]
