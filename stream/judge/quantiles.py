@@ -8,14 +8,12 @@ from laterank.stream.judge.constants import TYPICAL
 
 def typical_peer(group: Array, values: Array, shares: Array) -> Array:
     """For each row, its group's quantile in `shares` among the other rows; NaN where it has none."""
-    order = np.lexsort((values, group))
-    runs = Runs(changes(group[order]))
-    starts, others = runs.spread(runs.starts), runs.spread(runs.sizes - 1)
-    pick = starts + (others * shares[group[order]]).astype(np.int64)
-    pick += pick >= np.arange(len(order))
-    result = np.empty(len(order))
-    result[order] = np.where(others > 0, values[order][np.minimum(pick, len(order) - 1)], np.nan)
-    return result
+    ordered, sizes = values[np.lexsort((values, group))], np.bincount(group, minlength=len(shares))
+    pick = (sizes.cumsum() - sizes + ((sizes - 1) * shares).astype(np.int64))[group]
+    # Leaving out a row at or below that place moves the next value there.
+    pick += values <= ordered[pick]
+    typical: Array = np.where(sizes[group] > 1, ordered.take(pick, mode="clip"), np.nan)
+    return typical
 
 
 def group_quantile(group: Array, values: Array, share: float) -> Array:
