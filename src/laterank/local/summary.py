@@ -14,8 +14,8 @@ _WORST_GPUS = 5
 _MOST_INCIDENTS = 4
 # With more jobs than this, only those with an incident get a table.
 _FEW_JOBS = 3
-# A query costs more than judging a small job does. This many names still fit into a server's URL.
-_JOBS_IN_A_QUERY = 200
+# A query costs more than judging a small job does. A server gets fewer: the names are in its URL.
+_JOBS_IN_A_URL, _JOBS_IN_A_QUERY = 200, 2000
 
 _ATTEMPTS = """
 SELECT job, verdict, gpus, nodes, records, late_records, coverage, gpu_hours_lost, missing, blind_spots,
@@ -34,12 +34,13 @@ FROM scores WHERE job IN {jobs:Array(String)} AND score IS NOT NULL
 GROUP BY job, attempt, host, pid, slot, gpu ORDER BY mean DESC, host, pid LIMIT {most:UInt32} BY job
 """
 _LOGS = """
-SELECT job, countIf(kind = 'call') AS calls, countIf(kind = 'reject') AS rejects,
+SELECT job, sumIf(n, kind = 'call') AS calls, sumIf(n, kind = 'reject') AS rejects,
        groupUniqArrayIf(message, kind = 'setting') AS advice
 FROM (
-    SELECT job, 'call' AS kind, '' AS message FROM calls WHERE job IN {jobs:Array(String)}
-    UNION ALL SELECT job, 'reject', '' FROM rejects WHERE job IN {jobs:Array(String)}
-    UNION ALL SELECT job, 'setting', message FROM events
+    SELECT job, 'call' AS kind, '' AS message, count() AS n FROM calls
+    WHERE job IN {jobs:Array(String)} GROUP BY job
+    UNION ALL SELECT job, 'reject', '', 1 FROM rejects WHERE job IN {jobs:Array(String)}
+    UNION ALL SELECT job, 'setting', message, 1 FROM events
     WHERE job IN {jobs:Array(String)} AND kind = 'setting'
 )
 GROUP BY job
@@ -63,11 +64,9 @@ def describe_jobs(store: Store, jobs: Sequence[str], options: StoreOptions) -> s
 
 
 def _by_job(store: Store, query: str, jobs: Sequence[str]) -> dict[str, _Rows]:
-    found = defaultdict(list)
-    for start in range(0, len(jobs), _JOBS_IN_A_QUERY):
-        for row in store.rows(
-            query, {"jobs": list(jobs[start : start + _JOBS_IN_A_QUERY]), "most": _WORST_GPUS}
-        ):
+    found, step = defaultdict(list), _JOBS_IN_A_URL if "://" in store.name else _JOBS_IN_A_QUERY
+    for start in range(0, len(jobs), step):
+        for row in store.rows(query, {"jobs": list(jobs[start : start + step]), "most": _WORST_GPUS}):
             found[row["job"]].append(row)
     return found
 
