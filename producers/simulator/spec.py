@@ -128,11 +128,6 @@ class JobSpec(BaseModel):
     def dump_interval_s(self) -> float:
         return self.dump_every_s or self.plugin.best_interval_s
 
-    @property
-    def burst_share(self) -> float:
-        """The share of the time from `onset_s` on in which the fault is active."""
-        return self.burst_s / self.burst_every_s if self.burst_s else 1.0
-
     def is_faulty_at(self, time_s: float) -> bool:
         if self.fault == "none" or not self.onset_s <= time_s < (self.end_s or math.inf):
             return False

@@ -1,5 +1,6 @@
 """The right answer for a simulated job, with the fault's cost measured by running without it."""
 
+import math
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from itertools import islice
@@ -60,11 +61,12 @@ def find_truth(engine: Engine) -> Truth:
         count = 1 + sum(step.faulty for step in islice(steps, limit))
         healthy_s = _elapsed_s(engine, first, count, None)
         faulty_s = _elapsed_s(engine, first, count, culprits)
-        lost_share, faulty_step_s = spec.burst_share * (1 - healthy_s / faulty_s), faulty_s / count
+        burst_share = _burst_share(engine, first) if spec.burst_s else 1.0
+        lost_share, faulty_step_s = burst_share * (1 - healthy_s / faulty_s), faulty_s / count
         if spec.fault in _LATE:
             for gpu in culprits:
                 alone_s = _elapsed_s(engine, first, count, [gpu]) if len(culprits) > 1 else faulty_s
-                shares[gpu] = spec.burst_share * (1 - healthy_s / alone_s)
+                shares[gpu] = burst_share * (1 - healthy_s / alone_s)
     verdict = _verdict(engine, lost_share) if first else None
     verdict = verdict or ("imbalance" if _UNEVEN & set(spec.disturbances) else "healthy")
     if not recorded(engine.program).any():
@@ -82,6 +84,17 @@ def find_truth(engine: Engine) -> Truth:
         faulty_step_s=faulty_step_s,
         spec=spec,
     )
+
+
+def _burst_share(engine: Engine, first: Step) -> float:
+    """The share of time in faulty steps, from the first on. A step that begins in a burst outlasts it."""
+    faulty_s = all_s = 0.0
+    for step in islice(engine.steps(), first.number, None):
+        if step.began_s >= (engine.spec.end_s or math.inf):
+            break
+        length_s = float(step.after.gpu_s.min()) - step.began_s
+        faulty_s, all_s = faulty_s + length_s * step.faulty, all_s + length_s
+    return faulty_s / all_s
 
 
 def _elapsed_s(engine: Engine, first: Step, count: int, culprits: Sequence[int] | None) -> float:

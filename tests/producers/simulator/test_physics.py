@@ -131,8 +131,9 @@ def test_a_cpu_that_runs_ahead_hides_late_data():
     assert ground_truth(late.model_copy(update={"run_ahead": True})).lost_share < 0.01
 
 
-def test_a_fault_in_bursts_costs_what_the_steps_lost():
-    spec = JobSpec(fault="slow_gpu", factor=2, burst_s=5, burst_every_s=20, duration_s=200)
+@pytest.mark.parametrize("factor", [2, 4.5], ids=["short steps", "steps that outlast the burst"])
+def test_a_fault_in_bursts_costs_what_the_steps_lost(factor):
+    spec = JobSpec(fault="slow_gpu", factor=factor, burst_s=5, burst_every_s=20, duration_s=200)
     run = steps(spec)
     assert {step.began_s % 20 < 5 for step in run if step.faulty} == {True}
     healthy = steps(JobSpec(duration_s=200))
