@@ -100,7 +100,7 @@ def test_simulated_jobs_meet_the_targets(group):
 
 @pytest.mark.xfail(
     strict=True,
-    reason="seeds 5, 6 and 11 are slow from the start, and open after 14, 14 and 28 s",
+    reason="seeds 5, 6 and 11, slow from the start, open after 14, 14 and 18 s, and seed 0 after 18 s",
 )
 def test_late_gpus_are_paged_within_12_seconds():
     assert SECONDS_TO_OPEN not in missed(quick_outcomes("late"))
@@ -135,11 +135,21 @@ MISLEADING = {
     "the work of stages without peers grows unevenly": Job("harmless", "env", 6_000_420),
     "a stage waits in Recvs that the plugin drops": Job("harmless", "defaults", 6_000_021),
     "half of an all-to-all is slow from the start": Job("late", "graphs", 8_000_008),
+    "a slow host, on some of whose rails overlap shows": Job("late", "defaults", 5_000_001),
+    "hosts whose clocks are ahead end the job alone": Job("late", "defaults", 5_000_018),
+    "checkpoints lengthen the mean step while a host has drifted": Job("harmless", "env", 101_931),
+    "the steps grow longer before a host falls behind": Job("harmless", "env", 104_775),
+    "a host's lead builds up in the first steps": Job("harmless", "env", 9_000_425),
+    "overlap inflates a GPU that is 1% slower": Job("harmless", "grouped", 9_000_067),
+    "a pipeline without Send and Recv has two replicas": Job("harmless", "old", 9_000_093),
+    "grouped gradients outnumber the tensor collectives": Job("bursts", "grouped", 9_000_001),
+    "some GPUs have lost all their Sends and Recvs": Job("late", "defaults", 400_219),
+    "a fault in a job whose hosts have drifted all along": Job("late", "env", 400_738),
+    "a long warm-up hides the culprit at first": Job("late", "env", 210_541),
+    "a host's GPUs look alike while most records are lost": Job("late", "old-slow", 400_269),
 }
 UNDECIDED = {
     "overlap seems to hide all of the lateness": Job("late", "graphs", 5_000_001),
-    "a slow host, on some of whose rails overlap shows": Job("late", "defaults", 5_000_001),
-    "hosts whose clocks are ahead end the job alone": Job("late", "defaults", 5_000_018),
     "the ends of a pipeline seem to overlap by chance": Job("late", "old", 5_000_027),
 }
 
@@ -155,6 +165,11 @@ def test_misleading_records_page_no_innocent(name):
 def test_a_costly_fault_that_cannot_be_named_is_not_called_healthy(name):
     job = run_simulated(UNDECIDED[name])
     assert (job.verdict, job.page_verdicts) == ("insufficient_data", set()), describe(job)
+
+
+def test_an_incident_leaves_out_the_lateness_before_and_after_its_fault():
+    early, repaired = (run_simulated(Job("late", "env", seed)) for seed in (400_747, 400_550))
+    assert missed([early, repaired]) == []
 
 
 @pytest.mark.parametrize("name", ANSWERS)

@@ -22,8 +22,6 @@ class Waiting:
     # The part of that which hid behind its peers' computation: probably, and at most.
     hidden: Array
     most_hidden: Array
-    # How much longer than a typical peer it spent in Send and Recv.
-    held_up: Array
     # How long others waited for it, in collectives or at the other end of its Sends and Recvs.
     waited_for: Array
 
@@ -40,7 +38,7 @@ def find_waiting(layout: Layout, shares: Array) -> Waiting:
     # When the delay spreads to the peers' pipelines, the culprit is the one end that waits less than they do.
     gpu, neighbour = layout.neighbours
     np.maximum.at(by_lanes, gpu, held_up[neighbour] + np.maximum(-held_up[gpu], 0))
-    return Waiting(late, carried - likely_paid, carried - paid, held_up, np.maximum(late, by_lanes))
+    return Waiting(late, carried - likely_paid, carried - paid, np.maximum(late, by_lanes))
 
 
 def above_peers(layout: Layout, values: Array) -> Array:
@@ -67,15 +65,19 @@ def find_excess(
     # A slow host slows a group within it alike, so such a group counts only if one member stands out. That
     # member keeps the others waiting for at least as long as it costs the job. Without longer steps to tell
     # that cost, overlap may have inflated it, so it is trusted only so far.
-    gpu, _, spans_hosts = layout.groups
+    gpu, group, spans_hosts = layout.groups
     seeming = np.minimum(least.lead(spans_hosts, 0), constants.TRUSTED_SCORES * page_score)
     needed = np.maximum(seeming, max(lengthened, page_score))[gpu] / 2
     counts = spans_hosts | (layout.host.max() == 0) | (np.minimum(likely.highest, whole.highest) >= needed)
     counts |= whole.highest >= np.maximum(needed, constants.INNER_PART * whole.lead(spans_hosts, 0)[gpu])
 
-    grown = grown * layout.lacks_peers
-    waited_for = np.maximum(constants.WAITED_FOR_MARGIN * waiting.waited_for, grown)
-    excess = np.minimum(whole.lead(counts, grown), waited_for)
+    # Nor does a group count whose members have all become slow. They do not wait for each other either.
+    is_slower = (grown[gpu] >= lengthened / 2) & (lengthened >= constants.DOUBT_SCORES * page_score)
+    all_slower = np.bincount(group, ~is_slower)[group] == 0
+    counts &= ~all_slower
+    unseen = layout.lacks_peers | (np.bincount(gpu, all_slower & spans_hosts, len(own)) > 0)
+    waited_for = np.maximum(constants.WAITED_FOR_MARGIN * waiting.waited_for, grown * unseen)
+    excess = np.minimum(whole.lead(counts, grown * layout.lacks_peers), waited_for)
     return excess, np.minimum(likely.lead(counts, 0), excess), np.minimum(least.lead(counts, 0), excess)
 
 

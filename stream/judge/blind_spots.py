@@ -50,11 +50,17 @@ def _pairs_stages(attempt: AttemptState, options: StageOptions) -> bool:
     # Nor are two GPUs that meet more often than a pipeline can finish a step.
     launches = steps.series["ops"] * steps.launch_shares()[facts["channel"]]
     pairs &= launches * constants.SHORTEST_PIPELINE_STEP_US <= steps.age_us() + options.window_us
-    late = steps.series["behind_us"] > constants.RESOLVED_SCORES * options.page_score * steps.age_us()
-    firsts, paired = (
-        len(np.unique(facts["gpu"][each])) for each in (pairs & late & (facts["rank"] == 0), pairs)
+    # Nor is hybrid sharding, which gathers each layer twice, and sends each shard on to the other replica.
+    gathered, scattered = (
+        np.bincount(facts["gpu"], launches * facts[name])[facts["gpu"]] for name in ("gathers", "scatters")
     )
-    return firsts > 0 and 2 * firsts >= constants.WHOLE_HOST_SHARE * paired
+    pairs &= (gathered <= constants.SAME_RATE * scattered) | (constants.SAME_RATE * launches < scattered)
+    late = steps.series["behind_us"] > constants.RESOLVED_SCORES * options.page_score * steps.age_us()
+    # With two replicas every GPU is in a pair, and those of the first and last stage are in one more.
+    counts = np.bincount(facts["gpu"], pairs)
+    ends = counts == counts.max()
+    firsts = int(ends[np.unique(facts["gpu"][pairs & late & (facts["rank"] == 0)])].sum())
+    return firsts > 0 and 2 * firsts >= constants.WHOLE_HOST_SHARE * int(ends.sum())
 
 
 def _in_lock_step(attempt: AttemptState, other: AttemptState) -> bool:

@@ -6,46 +6,14 @@ import numpy as np
 
 from laterank.stream.columns import Array
 from laterank.stream.judge import constants, drift
-from laterank.stream.judge.cost import Assessment
 from laterank.stream.judge.layout import Layout
-from laterank.stream.judge.measure import PAUSED, WALL
-from laterank.stream.judge.scorer import BY_OWN_TIME, LOST, Scorer
-
-# Scorer.assess for one layout and paging score.
-Assessor = Callable[..., Assessment]
-
-
-class Suspicion:
-    """A GPU that the test has found late too often for chance, over the samples that showed it."""
-
-    def __init__(self, layout: Layout, scorer: Scorer, gpu: int, assess: Assessor, page_score: float) -> None:
-        self.layout, self.scorer, self.gpu, self.page_score = layout, scorer, gpu, page_score
-        self.samples, recent = int(scorer.gpus["run"][gpu]), scorer.span_samples
-        # A GPU may have been a little late for long before its fault began.
-        lasting = scorer.history[LOST, gpu, -recent:].min() >= constants.LEVEL_SCORES[0] * page_score
-        if lasting and assess(recent).added[gpu] > max(2 * assess(self.samples).added[gpu], page_score):
-            self.samples = recent
-        self.run, self.trimmed = assess(self.samples), assess(self.samples, trimmed=True)
-        # Longer steps prove a cost best against a past in which the GPU was not yet late.
-        before = scorer.history[BY_OWN_TIME, gpu, : -self.samples]
-        calm_samples = int((before < constants.PART_OF_WORST * self.run.excess[gpu]).sum())
-        self.was_calm = calm_samples > constants.LEAST_PAST_SAMPLES
-        self.has_gaps = bool(scorer.coverage()[gpu] < constants.WHOLE_WITH_LITTLE_LOSS)
-        proof_scores = constants.PROOF_IN_DOUBT_SCORES if scorer.undecided else 1
-        if self.has_gaps:
-            proof_scores = constants.PROOF_WITH_GAPS_SCORES
-        if not self.was_calm:
-            proof_scores = constants.PROOF_IN_SHORT_PAST_SCORES
-        self.is_proven = bool(self.trimmed.measured[gpu] >= proof_scores * page_score)
-
-    def alike(self) -> Array:
-        """The GPUs, this one among them, that cost about as much or more."""
-        run = self.run
-        return np.flatnonzero(run.score >= constants.PART_OF_WORST * run.score[self.gpu])
+from laterank.stream.judge.measure import PAUSED, ROWS, WALL, own_by_sample
+from laterank.stream.judge.scorer import LOST
+from laterank.stream.judge.suspicion import Suspicion
 
 
 def _costs_little(case: Suspicion) -> bool:
-    return bool(case.trimmed.measured[case.gpu] + case.trimmed.inferred[case.gpu] < case.page_score)
+    return case.cost < case.page_score
 
 
 def _is_dwarfed(case: Suspicion) -> bool:
@@ -59,13 +27,8 @@ def _may_wait_for_host_mate(case: Suspicion) -> bool:
     return not layout.sends[case.gpu] and bool(score[case.gpu] < constants.TIED * worst)
 
 
-def _waits_itself(case: Suspicion) -> bool:
-    """Delay inherited in a Recv makes a GPU late in each gradient bucket, which counts it many times."""
-    return bool(case.run.waiting.held_up[case.gpu] > constants.PART_OF_WORST * case.run.score[case.gpu])
-
-
 def _may_be_in_first_step(case: Suspicion) -> bool:
-    return not case.was_calm and case.scorer.is_early(case.layout, case.gpu)
+    return not (case.was_calm and case.is_proven) and case.scorer.is_early(case.layout, case.gpu)
 
 
 def _writes_checkpoints(case: Suspicion) -> bool:
@@ -96,28 +59,32 @@ def _may_overlap_unseen(case: Suspicion) -> bool:
     return unsure
 
 
-def _may_be_miscounted(case: Suspicion) -> bool:
-    """Lost records are filled in by guesses, so a cost that longer steps do not prove must last longer."""
-    strength = case.scorer.gpus["strength"][case.gpu]
-    return case.has_gaps and not case.is_proven and bool(strength < constants.STRENGTH_WITH_GAPS)
-
-
 def _may_drift(case: Suspicion) -> bool:
     """Concerns only a cost that longer steps do not prove. Drift, once seen, is remembered in the scorer."""
-    scorer, layout, gpu, excess = case.scorer, case.layout, case.gpu, case.trimmed.excess
+    scorer, gpu, excess = case.scorer, case.gpu, case.trimmed.excess
     if case.is_proven:
         return False
-    lost = scorer.history[LOST]
-    if len(recent := scorer.history[BY_OWN_TIME, gpu, -scorer.since_restart :]) > 1:
-        scorer.drifts |= drift.grew_for_free(recent, scorer.sample_periods_us()[-len(recent) :])
-    # Where CPUs run ahead, the lag from the start-up stays for hundreds of steps, and shifts all waiting.
-    if not drift.is_steady(lost[[gpu]])[0] or scorer.steps.started_last(layout, case.alike(), scorer.step_us):
+    scorer.has_suspect = True
+    settled = drift.settled(scorer.sample_periods_us(), scorer.steps.started_unevenly())
+    if scorer.drifts or settled.sum() < constants.SAMPLES_IN_SPAN:
         return True
-    scorer.drifts |= drift.others_wander(lost, gpu) or drift.peers_spread_out(
-        excess[layout.peers(gpu)], excess[gpu]
+    leads = drift.leads_of(own_by_sample(scorer.history[:ROWS, :, settled], scorer.steps.cohort), gpu)
+    wandering = drift.wandering(leads)
+    # A fault that has just begun changes the leads too, but it does not keep the pace.
+    scorer.drifts = bool(case.run.added[gpu] < case.page_score) and (
+        wandering > constants.SURE_WANDERING_PART
+        or drift.built_up(leads)
+        or drift.peers_spread_out(excess[case.layout.peers(gpu)], excess[gpu])
     )
     scorer.undecided |= scorer.drifts
-    return scorer.drifts
+    return (
+        scorer.drifts
+        or case.cost < constants.UNPROVEN_SCORES * case.page_score
+        or wandering > constants.WANDERING_PART
+        or not drift.is_steady(scorer.history[LOST, gpu, settled])
+        # Where CPUs run ahead, the lag from the start-up stays for hundreds of steps, and shifts all waiting.
+        or scorer.steps.started_last(case.layout, case.alike(), scorer.step_us)
+    )
 
 
 def _may_wait_unrecorded(case: Suspicion) -> bool:
@@ -137,13 +104,11 @@ EXCUSES: tuple[Callable[[Suspicion], bool], ...] = (
     _costs_little,
     _is_dwarfed,
     _may_wait_for_host_mate,
-    _waits_itself,
     _may_be_in_first_step,
     _writes_checkpoints,
     _may_wait_unrecorded,
     _may_overlap_unseen,
     _may_drift,
-    _may_be_miscounted,
 )
 
 
@@ -166,7 +131,7 @@ def same_cause(case: Suspicion) -> tuple[list[int], bool]:
     gpus = case.alike()
     gpus = gpus[layout.host[gpus] == layout.host[gpu]]
     if is_whole_host(layout, gpus):
-        return [gpu, *gpus[gpus != gpu].tolist()], True
+        return [gpu, *gpus[gpus != gpu].tolist()], len(gpus) == 1 or not case.scorer.guesses()
     # Neighbouring ranks that are equally late may be waiting for one of them in an unrecorded all-to-all.
     tied = gpus[(score[gpus] >= constants.TIED * score[gpu]) & np.isin(gpus, layout.peers(gpu))]
     if len(tied) > 1 and np.ptp(tied) == len(tied) - 1 and not layout.exchanges[gpu]:

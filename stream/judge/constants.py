@@ -112,8 +112,8 @@ SURE_IF_SATURATED = 0.25
 FALSE_PAGE_EVERY_S = 30 * 86_400
 # A sample is tested at each of these levels. The higher ones find a fault in a noisy job.
 LEVEL_SCORES = (0.7, 1.4, 2.8, 5.6)
-# The test expects a faulty GPU to be late in this share of the samples. One in five still adds up.
-FAULTY_SHARE = 0.7
+# The test expects a faulty GPU to be late in the first share of the samples, or else in the second.
+FAULTY_SHARE, RARE_FAULT_SHARE = 0.7, 0.25
 # GPUs that are late in this share of a suspect's late samples have its cause, and say nothing about chance.
 TOGETHER_SHARE = 0.7
 # Most jobs have no GPU that is late by turns, which counts like this much calm.
@@ -127,17 +127,25 @@ SUSPECTED = 1 / 3
 MOST_TRIED = 16
 # A GPU that causes this share of the time lost to turns has a fault that comes and goes.
 ALONE_SHARE = 0.9
-# A cost that longer steps do not prove must be above zero by this many standard errors.
-STEADY_ERRORS = 6
+# A cost that longer steps do not prove is often off by the whole paging score, so it must be this high.
+UNPROVEN_SCORES = 1.5
+# It must also be above zero by this many standard errors.
+STEADY_ERRORS = 5
 # Drift wanders slowly, so samples beyond this many do not make that error smaller.
 STEADY_SAMPLES = 12
-# Hosts drift if another GPU is late by this part of the suspect's lateness in consecutive samples, and the
-# GPUs' lateness is this correlated from one sample to the next.
-WANDERING_PART, WANDERING_CORRELATION = 0.18, 0.3
-# They also drift if several peers have more than this part of its excess, without being tied with it.
+# A job's first samples are its warm-up while their steps are this many times as long as usual.
+WARM_UP_RATIO = 1.1
+# Hosts may drift if a suspect's lead over another GPU changes by this part and stays so, and surely by this.
+WANDERING_PART, SURE_WANDERING_PART = 0.11, 0.2
+# They also drift if that lead grew after the warm-up by this part, and by this many times its noise.
+BUILT_UP_PART, BUILT_UP_ERRORS = 0.15, 4
+# And if several peers have more than this part of its excess, without being tied with it.
 BETWEEN_PART = 0.3
-# Steps have kept their pace if they changed by less than this part of a GPU's excess. A fault costs more.
-SAME_PACE_PART = 0.15
+# Longer steps prove a fault only if a typical late sample shows this part of the lengthening.
+LATE_SAMPLES_PART = 0.5
+# Samples whose length was usually off by this share hold parts of steps. They prove nothing if that is more
+# than this part of the lengthening.
+PARTS_SWING, SWING_PART = 0.1, 0.75
 # GPUs that are tied to each other by something unrecorded differ by no more than this factor.
 TIED = 0.75
 # A sample whose steps take this many times as long as in the past holds a pause. Few faults are as grave.
@@ -146,6 +154,8 @@ PAUSE_SLOWDOWN = 4
 WHOLE_HOST_SHARE = 0.75
 # An incident stays open down to this score.
 RESOLVED_SCORES = 0.5
+# A fault lasts while the last sample shows this part of its score. Less is the noise of any sample.
+LASTING_PART = 0.3
 # Stages never match exactly, and among many GPUs one is always last by chance.
 IMBALANCE_SCORES = 1.5
 # While a GPU may cost this much, its job is not called healthy, even if the GPU cannot be named.
@@ -154,8 +164,6 @@ DOUBT_SCORES = 2
 PROOF_IN_DOUBT_SCORES = 1.5
 # For a GPU with gaps in its records, only this much lengthening proves a fault.
 PROOF_WITH_GAPS_SCORES = 2
-# Without that proof, its sum in the sequential test must reach this many times the threshold.
-STRENGTH_WITH_GAPS = 2
 # A past of a few samples may hold only parts of steps, so against that it takes this much.
 PROOF_IN_SHORT_PAST_SCORES = 4
 # With fewer of the records than this, a culprit's own may be the missing ones, and only its host is named.

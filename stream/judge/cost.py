@@ -78,7 +78,8 @@ def assess(layout: Layout, cohort: Array, amounts: Array, past: Past, page_score
     # Where the job's noise makes the lengthening unsure, an estimate that agrees with it gains weight.
     gap = np.minimum(score, high) - new
     agreement = error**2 / np.maximum(error**2 + gap**2, 1e-12) * (new >= page_score)
-    score = np.minimum(np.maximum(new + np.maximum(gap, 0) * agreement, old), high)
+    # A repair does not save the job's usual wait for the last GPU: about half of that GPU's lead.
+    score = np.minimum(np.maximum(new + np.maximum(gap - past.waited / 2, 0) * agreement, old), high)
     low = np.minimum(np.maximum(new_low, np.minimum(low, old)), score)
     high = np.clip(new_high + past.usual["excess"], score, high)
     high = np.where(new < page_score, np.maximum(high, unexplained), high)

@@ -27,36 +27,39 @@ def weigh(
     `by_lot` is each GPU's chance of being last all through a sample if the last one were drawn by lot.
     `limit` is the threshold, which no fewer than `least_samples` can reach.
     """
-    best, samples = np.zeros(lateness.shape[1]), np.zeros(lateness.shape[1], np.int64)
-    for signal in lateness:
+    shares = np.array([constants.FAULTY_SHARE, constants.RARE_FAULT_SHARE])[:, None]
+    # By share and GPU.
+    best, samples = np.zeros((2, lateness.shape[1])), np.zeros((2, lateness.shape[1]), np.int64)
+    for signal in lateness[:, :, ::-1]:
         for level in constants.LEVEL_SCORES:
-            late = signal[:, ::-1] >= level * page_score
+            late = signal >= level * page_score
             gpus = np.flatnonzero(late.sum(axis=1) > 1)
             if not len(gpus):
                 break
-            rate, calm_samples, turn_samples = _chance(late, least_samples)
+            rate, calm_samples, turn_samples = _chance(signal, late, least_samples)
             # A rate of zero is only as sure as the calm has been long.
-            chance = np.clip(
-                by_lot[gpus] / (constants.PRIOR_CALM + 2 * calm_samples), rate, constants.FAULTY_SHARE
-            )
-            gain = np.minimum(
-                np.log(constants.FAULTY_SHARE / chance) / turn_samples / limit, 1 / least_samples
-            )
-            loss = np.log((1 - constants.FAULTY_SHARE) / (1 - chance)) / limit
+            chance = np.clip(by_lot[gpus] / (constants.PRIOR_CALM + 2 * calm_samples), rate, shares)
+            gain = np.minimum(np.log(shares / chance) / turn_samples / limit, 1 / least_samples)
+            loss = np.log((1 - shares) / (1 - chance)) / limit
             hits = np.cumsum(late[gpus], axis=1)
-            sums = hits * gain[:, None] + (np.arange(1, hits.shape[1] + 1) - hits) * loss[:, None]
-            strength = np.round(sums.max(axis=1), 6)
-            better = strength > best[gpus]
-            best[gpus[better]], samples[gpus[better]] = strength[better], sums.argmax(axis=1)[better] + 1
-    return best, samples
+            sums = hits * gain[..., None] + (np.arange(1, hits.shape[1] + 1) - hits) * loss[..., None]
+            strength = np.round(sums.max(axis=2), 6)
+            samples[:, gpus] = np.where(strength > best[:, gpus], sums.argmax(axis=2) + 1, samples[:, gpus])
+            best[:, gpus] = np.maximum(best[:, gpus], strength)
+    # A rare fault's run would reach back to any chance lateness before a lasting fault began.
+    is_rare = (best[0] < 1) & (best[1] >= 1)
+    return np.where(is_rare, best[1], best[0]), np.where(is_rare, samples[1], samples[0])
 
 
-def _chance(late: Array, least_samples: int) -> tuple[float, int, float]:
+def _chance(signal: Array, late: Array, least_samples: int) -> tuple[float, int, float]:
     """From [GPU, sample], newest first: how often GPUs other than the suspects are late, for how many samples
     the main suspect was not, and how many samples one turn at being late lasts."""
     recency = np.exp(-np.arange(late.shape[1]) / (2 * least_samples))
-    suspect = late[int((late @ recency).argmax())]
-    others = late[late[:, suspect].sum(axis=1) < constants.TOGETHER_SHARE * suspect.sum()]
+    main = int((late @ recency).argmax())
+    suspect = late[main]
+    # Errors of measurement grow with the suspect's lateness, so a far smaller one beside it is no chance.
+    others = late & (signal >= constants.PART_OF_WORST * signal[main])
+    others = others[late[:, suspect].sum(axis=1) < constants.TOGETHER_SHARE * suspect.sum()]
     # A run that still goes on may be a fault of its own.
     ongoing = np.logical_and.accumulate(others, axis=1)
     ongoing &= ongoing[:, : least_samples - 1].all(axis=1, keepdims=True)

@@ -1,48 +1,57 @@
 """Tells a GPU that has been slow from the start from hosts that merely drift apart.
 
 Where the CPUs set the pace and run ahead of their GPUs, the host that is furthest behind makes all others
-wait inside NCCL, at no cost. Without a past, only the shape of the lateness tells the two apart: a slow
-GPU's is steady from sample to sample, while drift wanders, and other hosts' with it.
+wait inside NCCL, at no cost. Without a past, only the course of the lateness tells the two apart. A slow GPU
+has the same lead in own time over every other GPU from its first step on. Drift builds up, and wanders.
 """
+
+import math
 
 import numpy as np
 
 from laterank.stream.columns import Array
 from laterank.stream.judge import constants
+from laterank.stream.judge.quantiles import quantile
 
 
-def is_steady(lost: Array) -> Array:
-    """For [GPU, sample]: whether each GPU's mean is many standard errors above zero."""
+def settled(periods_us: Array, started_unevenly: bool) -> Array:
+    """Which samples follow the warm-up, and any steps that were quicker but too few to make a past."""
+    pace = periods_us / np.median(periods_us)
+    quicker = (pace < 1 / constants.WARM_UP_RATIO) & (np.arange(len(pace)) <= constants.LEAST_PAST_SAMPLES)
+    unsettled = quicker | (pace > constants.WARM_UP_RATIO)
+    unsettled[0] |= started_unevenly
+    return ~np.logical_and.accumulate(unsettled)
+
+
+def is_steady(lost: Array) -> bool:
+    """By sample: whether the mean is many standard errors above zero."""
     # A pause, its own or a peer's, adds to the scatter, but does not make the rest less steady.
-    median = np.median(lost, axis=1, keepdims=True)
+    median = quantile(lost, 0.5)
     lost = np.clip(lost, -median, 2 * median)
-    errors = lost.std(axis=1, ddof=1) / np.sqrt(min(lost.shape[1], constants.STEADY_SAMPLES))
-    steady: Array = lost.mean(axis=1) > constants.STEADY_ERRORS * errors
-    return steady
+    error = lost.std(ddof=1) / math.sqrt(min(len(lost), constants.STEADY_SAMPLES))
+    return bool(lost.mean() > constants.STEADY_ERRORS * error)
 
 
-def grew_for_free(excess: Array, period_us: Array) -> bool:
-    """By sample: whether the GPU was once hardly late, while the steps took as long as they do now."""
-    present, present_us = (np.median(each[-constants.SAMPLES_IN_SPAN :]) for each in (excess, period_us))
-    calm = excess < constants.BETWEEN_PART * present
-    # The first sample holds the warm-up or a part of a step, so it counts only if the second bears it out.
-    calm[0] &= excess[1] < constants.TIED * present
-    calm[1:] = np.logical_and.accumulate(calm[1:])
-    # Much longer steps were those of the warm-up, which hides a slow GPU.
-    return bool((np.abs(period_us[calm] / present_us - 1) < constants.SAME_PACE_PART * present).any())
+def leads_of(own: Array, gpu: int) -> Array:
+    """From own time as [GPU, sample]: its lead over each other GPU, in multiples of its usual lead."""
+    leads: Array = own[gpu] - np.delete(own, gpu, axis=0)
+    leads /= max(quantile(leads, 1 - constants.TYPICAL), constants.LEAST_OWN_SHARE)
+    return leads
 
 
-def others_wander(lost: Array, gpu: int) -> bool:
-    """Whether some GPUs are late for several samples at a time, and then are not. Noise does not last."""
-    others = np.maximum(lost[~is_steady(lost)], 0)
-    lasting = (others[:, 1:] * others[:, :-1]).mean(axis=1)
-    if not len(others) or lasting.max() < (constants.WANDERING_PART * lost[gpu].mean()) ** 2:
-        return False
-    signed = lost[~is_steady(lost)]
-    signed = signed - np.median(signed, axis=0)
-    return bool(
-        (signed[:, 1:] * signed[:, :-1]).mean() >= constants.WANDERING_CORRELATION * (signed**2).mean()
-    )
+def wandering(leads: Array) -> float:
+    """The size of the changes in a lead that last from one sample to the next. Noise does not last."""
+    changes = leads - leads.mean(axis=1, keepdims=True)
+    return math.sqrt(max((changes[:, 1:] * changes[:, :-1]).mean(axis=1).max(), 0))
+
+
+def built_up(leads: Array) -> bool:
+    """Whether some lead was at first less than later, beyond the noise."""
+    noise = math.sqrt((np.diff(leads[:, 1:]) ** 2).mean() / 2)
+    # The more GPUs there are, the further off one of them is by chance.
+    by_chance = constants.BUILT_UP_ERRORS * noise * math.sqrt(2 * math.log(len(leads) + 1))
+    growth = np.median(leads[:, 1:], axis=1) - leads[:, 0]
+    return bool(growth.max() > max(by_chance, constants.BUILT_UP_PART))
 
 
 def peers_spread_out(of_peers: Array, excess: float) -> bool:

@@ -13,6 +13,7 @@ from laterank.stream.judge.cost import Assessment
 from laterank.stream.judge.detector import Detector, Event, WindowClosed
 from laterank.stream.judge.incident_tracker import Finding
 from laterank.stream.judge.scorer import BY_MATCHING, BY_OWN_TIME
+from laterank.stream.judge.suspicion import Suspicion, fault_samples
 from laterank.stream.stage_options import StageOptions
 
 _CAUSES = {
@@ -48,10 +49,13 @@ def _follow_incidents(attempt: AttemptState, options: StageOptions) -> Array:
         worst = float(np.nanmax(score[gpus]))
         # The score trails the fault by a span, so the last sample says when the fault has ended.
         latest = float(scorer.history[BY_MATCHING : BY_OWN_TIME + 1, gpus, -1].max())
-        still_bad = min(worst, latest) >= constants.RESOLVED_SCORES * options.page_score
+        # Once it has ended, it takes the whole paging score to begin again.
+        least = options.page_score * (constants.RESOLVED_SCORES if incident.is_bad else 1)
+        still_bad = worst >= least and latest >= max(least, constants.LASTING_PART * worst)
         if incidents.follow(cause, worst, still_bad, moment, scorer.resolve_after_us(options)):
             # While the GPU recovers, keep the evidence of the fault instead of the falling score.
-            samples = max(int(scorer.gpus["run"][gpus[0]]), scorer.span_samples)
+            # The fault began within its first sample, which therefore shows too little.
+            samples = max(fault_samples(scorer, gpus[0]) - 1, scorer.span_samples)
             run, finding = scorer.assess(attempt.layout, samples, options.page_score), None
             if min(worst, run.score[gpus].max()) >= options.page_score and latest >= worst / 2:
                 finding = _finding(attempt, gpus, run, samples, not cause.startswith(_ONE_OF))
@@ -72,13 +76,16 @@ def _open_incidents(attempt: AttemptState, blamed: Array, options: StageOptions)
     for gpu in suspects[np.argsort(-state["score"][suspects], kind="stable")][
         : constants.MOST_TRIED
     ].tolist():
-        case = classify.Suspicion(layout, scorer, gpu, assess, options.page_score)
+        case = Suspicion(layout, scorer, gpu, assess, options.page_score)
         if blamed[gpu] or classify.excuse(case):
             continue
         gpus, names_gpus = classify.same_cause(case)
         sharing = [each for each in attempt.incidents.active.values() if not set(each.gpus).isdisjoint(gpus)]
         gpus = [each for each in gpus if not blamed[each]]
         blamed[gpus] = True
+        if case.is_proven and scorer.undecided:
+            # What they seemed to cost before this fault may have been drift.
+            scorer.past.first_estimate[gpus] = 0
         if sharing:
             # More GPUs of a slow host have turned out late: add them to the open incident.
             sharing[0].gpus += gpus

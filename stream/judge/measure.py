@@ -128,3 +128,13 @@ def shares_of(amounts: Array, cohort: Array) -> tuple[Array, Array]:
     shares = amounts / np.maximum(common_us, 1) * measured
     own = 1 - shares[COUNTER] - (amounts[INSIDE] - amounts[COUNTER]) / np.maximum(amounts[WALL], 1)
     return shares, np.where(measured, own, np.nan)
+
+
+def own_by_sample(samples: Array, cohort: Array) -> Array:
+    """From [row, GPU, sample]: shares of own time as [GPU, sample]. A GPU's mean fills its gaps."""
+    count = samples.shape[2]
+    cohorts = (cohort[:, None] * count + np.arange(count)).ravel()
+    own = shares_of(samples.reshape(ROWS, -1), cohorts)[1].reshape(-1, count)
+    known = ~np.isnan(own)
+    usual = np.nansum(own, axis=1) / np.maximum(known.sum(axis=1), 1)
+    return np.where(known, own, usual[:, None])

@@ -21,7 +21,9 @@ class Past(msgspec.Struct):
     # The mean time between collectives, and how far a sample's length usually is from what that gives.
     period_us: float = 0
     swing_us: float = 0
-    # The period, and each GPU's estimate, when the past first became known.
+    # A fading mean of how long each sample's last GPU was waited for, as a share of wall time.
+    waited: float = 0
+    # The period, and each GPU's estimate, when the past first became known and the warm-up was over.
     first_period_us: float = 0
     first_estimate: Array = msgspec.field(default_factory=no_ints)
 
@@ -49,9 +51,13 @@ class Past(msgspec.Struct):
         self.swing_us = float(np.abs(off_us).mean()) / math.sqrt(len(block))
         extend(self.usual, len(shares["own"]), _USUAL)
         if steady[-1]:
+            self.waited += float(
+                (np.minimum(shares["estimate"], shares["late"]).max() - self.waited) / steady.sum()
+            )
             for name, usual in self.usual.items():
                 usual += np.nan_to_num(shares[name] - usual) / steady.sum()
-        if len(self.ops) <= constants.LEAST_PAST_SAMPLES:
+        was_warm_up = self.first_period_us > constants.WARM_UP_RATIO * self.period_us
+        if len(self.ops) <= constants.LEAST_PAST_SAMPLES or was_warm_up:
             self.first_period_us, self.first_estimate = self.period_us, self.usual["estimate"].copy()
 
     def compare(self, own: Array, period_us: float) -> tuple[float, Array]:

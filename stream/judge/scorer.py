@@ -124,6 +124,11 @@ class Scorer(msgspec.Struct):
             amounts -= span[:, :, self.sample_periods_us()[-samples:].argmax()]
         return assess(layout, self.steps.cohort, amounts, self.past, page_score)
 
+    def lengthened(self) -> Array:
+        """By sample, the share of its steps by which they are longer than the past's."""
+        shares: Array = 1 - self.past.period_us / self.sample_periods_us()
+        return shares
+
     def span_us(self, gpu: int, samples: int) -> float:
         return float(self.history[WALL, gpu, -samples:].sum())
 
@@ -213,7 +218,9 @@ class Scorer(msgspec.Struct):
         self.whole = self.whole * kept + int(rows["complete"].sum())
         p2p = layout.of_series["p2p"][series]
         self.lanes_seen = self.lanes_seen * kept + int(rows["ops"] @ p2p)
-        self.lanes_expected = self.lanes_expected * kept + int(rows["expected"] @ p2p)
+        # GPUs without any Send or Recv, beside others that have some, have lost them all.
+        sending = max(int(layout.sends.sum()), 1) / len(layout.gpus)
+        self.lanes_expected = self.lanes_expected * kept + int(rows["expected"] @ p2p) / sending
 
     def _add_sample(self, layout: Layout, sample: Array, options: StageOptions) -> None:
         past, page_score = self.past, options.page_score
@@ -245,6 +252,9 @@ class Scorer(msgspec.Struct):
 
         limit = decide.threshold(len(layout.gpus), max(self._shortest_sample_us(options), self.step_us))
         lateness = self.history[BY_MATCHING : BY_OWN_TIME + 1]
+        if past.known:
+            # Where hosts drift, some GPU is always late. But only a fault makes the steps longer too.
+            lateness = np.concatenate([lateness, np.minimum(lateness[1:], self.lengthened())])
         strength, run = decide.weigh(lateness, self._by_lot(layout), page_score, limit, self.span_samples)
         self.gpus |= {"strength": strength, "run": run}
         # Overlap can bring a real fault's score to zero, so its plain lateness also raises a doubt.

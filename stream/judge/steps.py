@@ -64,7 +64,7 @@ class Steps(msgspec.Struct):
         moved = np.append(
             self.counter[: len(before)] != before, np.ones(len(self.counter) - len(before), bool)
         )
-        ops = state["ops"][layout.of_series["channel"]]
+        ops = self.launches()[layout.of_series["channel"]]
         were_parts = bool((ops[before] > constants.RARER * ops[self.counter[: len(before)]]).any())
         if moved[0]:
             self.spacings_us, self.buckets, self.step_began = [], [], 0
@@ -97,6 +97,11 @@ class Steps(msgspec.Struct):
         shares: Array = 1 - self.channels["joined"] / np.maximum(self.channels["records"], 1)
         return shares
 
+    def launches(self) -> Array:
+        """By channel: how often it has run. A group of collectives counts once."""
+        launches: Array = self.channels["ops"] * self.launch_shares()
+        return launches
+
     def launches_per_op(self, layout: Layout) -> Array:
         """By GPU: the same for its counter."""
         shares: Array = self.launch_shares()[layout.of_series["channel"][self.counter]]
@@ -115,6 +120,10 @@ class Steps(msgspec.Struct):
     def age_us(self) -> int:
         return self.now_us - int(self.channels["first_us"].min())
 
+    def started_unevenly(self) -> bool:
+        """Whether some GPU kept the others waiting for long as it came out of the start-up."""
+        return bool(self.series["start_pause_us"].any())
+
     def started_last(self, layout: Layout, gpus: Array, step_us: float) -> bool:
         """Whether the job is young, and one of the GPUs came out of its start-up last, by several steps."""
         pause_us = np.zeros(len(layout.gpus))
@@ -129,14 +138,14 @@ class Steps(msgspec.Struct):
         channel, age_us = facts["channel"][counter], self.age_us()
         if age_us > constants.YOUNG_US:
             return False
-        if self.buckets:
-            return len(self.buckets) < 2
         # A collective that came late and has run only once may be the one that ends each step.
         waited_us = state["first_us"] - state["first_us"].min()
         may_end_steps = (state["windows"] < 2) & (age_us < constants.OVERDUE_GAPS * waited_us)
         if may_end_steps.any() and not self.has_forgotten:
             return True
-        launches = state["ops"][channel] * self.launches_per_op(layout)[gpu]
+        if self.buckets:
+            return len(self.buckets) < 2
+        launches = self.launches()[channel]
         if has_siblings and age_us < constants.LONGEST_STEP_US:
             return bool(facts["p2p"][counter] or launches < constants.BUCKETS.stop)
         if age_us < launches * constants.QUICK_US or layout.across_stages[counter]:
@@ -148,7 +157,9 @@ class Steps(msgspec.Struct):
 
     def _count(self, layout: Layout, rows: Columns, now_us: int) -> None:
         if self.revision != layout.revision:
-            extend(self.channels, int(layout.of_series["channel"].max()) + 1, _CHANNEL_STATE | _CHANNEL_SUMS)
+            # An attempt that was joined from parts has channels of which no record comes in this window.
+            fresh = _CHANNEL_STATE | _CHANNEL_SUMS | {"first_us": now_us}
+            extend(self.channels, int(layout.of_series["channel"].max()) + 1, fresh)
             extend(self.series, len(layout.series), dict(_SERIES_STATE))
         state, series = self.channels, rows["series"]
         channel = layout.of_series["channel"][series]
@@ -176,7 +187,7 @@ class Steps(msgspec.Struct):
         state["seen_at"][channel] = self.windows
 
     def _choose(self, layout: Layout) -> None:
-        facts, ops = layout.of_series, np.maximum(self.channels["ops"], 1)[layout.of_series["channel"]]
+        facts, ops = layout.of_series, np.maximum(self.launches(), 1)[layout.of_series["channel"]]
         gpu, channel, old = facts["gpu"], facts["channel"], self.counter
         grade = self.standing[channel] + ~(facts["synchronous"] & (facts["nranks"] > 1)) * 8
         # Counts within a factor of about three tie, so that all members of a communicator choose alike.

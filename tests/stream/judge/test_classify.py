@@ -51,6 +51,29 @@ def test_without_a_past_the_page_gives_bounds_that_hold_the_cost():
     assert f"{page['score_low'] * 100:.0f} to {page['score_high']:.0%} of the time" in page["summary"]
 
 
+@pytest.mark.parametrize("onset_s", [3, 5, 8])
+def test_a_fault_that_begins_before_the_job_has_a_past_is_paged(onset_s):
+    spec = {"gpus": 16, "tensor": 4, "gradients": "zero", "fault": "slow_gpu", "onset_s": onset_s}
+    assert named(simulate(**spec, duration_s=24)) == culprits(spec)
+
+
+def test_hybrid_sharding_over_two_hosts_is_not_taken_for_a_pipeline():
+    spec = {"gpus_per_host": 4, "gradients": "hybrid", "fault": "late_cpu", "culprits": [1], "factor": 1.5}
+    views = simulate(**spec, duration_s=30)
+    assert (named(views), views["jobs"][0]["blind_spots"]) == (culprits(spec), [])
+
+
+def test_two_slow_gpus_that_are_each_others_only_replica_are_both_paged():
+    spec = SLOW_GPU | {"gpus": 16, "tensor": 8, "gradients": "zero", "culprits": [2, 10]}
+    assert sorted(named(simulate(**spec))) == culprits(spec)
+
+
+@pytest.mark.parametrize("skew_s", [0, 15], ids=["one clock", "other hosts end the job alone"])
+def test_a_small_cost_from_the_start_is_neither_paged_nor_called_healthy(skew_s):
+    views = simulate(seed=5, gpus=32, fault="slow_gpu", factor=1.09, step_s=0.2, duration_s=40, skew_s=skew_s)
+    assert (views.pages(), views["jobs"][0]["verdict"]) == ([], "insufficient_data")
+
+
 def test_the_single_slot_hides_overlap_so_lateness_from_the_start_proves_nothing():
     job = {"gpus": 2, "gradients": "fsdp", "layers": 8, "grouped": 4, "transfer_share": 0.08}
     views = simulate(**job, nccl_version="2.28", duration_s=24)

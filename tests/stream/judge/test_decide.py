@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from laterank.stream.judge import decide, drift
+from laterank.stream.judge import decide
 
 
 def strength(lateness, steps_in_sample=4):
@@ -24,9 +24,10 @@ def one_late(pattern, gpus=8):
         ("..........xxxx", True),
         ("...........xxx", False),
         ("..xxx.......xxx.......xxx", True),
+        ("..x.....x.....x.....x.....x.....x", True),
         ("..x.........x.........x.........x.........x", False),
     ],
-    ids=["lasting", "too short", "5 s in every 20", "single pauses"],
+    ids=["lasting", "too short", "5 s in every 20", "2 s in every 12", "single pauses"],
 )
 def test_what_adds_up(pattern, reached):
     assert (strength(one_late(pattern))[0] >= 1).tolist() == [reached and gpu == 3 for gpu in range(8)]
@@ -49,6 +50,13 @@ def test_victims_that_are_late_with_the_culprit_do_not_pass_for_chance():
     assert strength(lateness)[0][0] >= 1
 
 
+def test_errors_of_measurement_beside_a_far_later_gpu_do_not_pass_for_chance():
+    lateness = 4 * one_late("..xx...xx...xx...xx")
+    for gpu, sample in zip([0, 1, 2, 4, 5, 6, 7, 0], np.flatnonzero(lateness[3]), strict=True):
+        lateness[gpu, sample] = 0.3
+    assert strength(lateness)[0][3] == strength(4 * one_late("..xx...xx...xx...xx"))[0][3]
+
+
 @pytest.mark.parametrize("gpus", [2, 8, 64])
 def test_laggards_drawn_by_lot_do_not_reach_the_threshold(gpus):
     last = np.random.default_rng(gpus).integers(gpus, size=400)
@@ -58,16 +66,3 @@ def test_laggards_drawn_by_lot_do_not_reach_the_threshold(gpus):
 
 def test_the_threshold_grows_with_the_number_of_tests_in_the_budget():
     assert decide.threshold(16_384, 2e6) - decide.threshold(8, 2e6) == pytest.approx(np.log(2048))
-
-
-def test_a_slow_gpu_is_steady_and_a_drifting_host_is_not():
-    lost = np.array([[0.2, 0.21, 0.9, 0.19, 0.2, 0.2], [0.02, 0.06, 0.1, 0.14, 0.18, 0.22]])
-    assert drift.is_steady(lost).tolist() == [True, False]
-
-
-def test_noise_in_the_other_gpus_is_no_drift():
-    noisy = np.random.default_rng(1).normal(0, 0.06, (16, 12))
-    wandering = np.zeros((16, 12))
-    wandering[1, 2:7] = 0.1
-    noisy[0] = wandering[0] = 0.25
-    assert (drift.others_wander(noisy, 0), drift.others_wander(wandering, 0)) == (False, True)
