@@ -145,6 +145,9 @@ MISLEADING = {
     "grouped gradients outnumber the tensor collectives": Job("bursts", "grouped", 9_000_001),
     "some GPUs have lost all their Sends and Recvs": Job("late", "defaults", 400_219),
     "a fault in a job whose hosts have drifted all along": Job("late", "env", 400_738),
+    "longer sequences, and a GPU that overlap makes look slow": Job("harmless", "env", 10_000_100),
+    "checkpoints and short pauses on one of two GPUs": Job("harmless", "env", 10_000_127),
+    "a pipeline's ReduceScatters are all overwritten": Job("harmless", "old-slow", 10_000_028),
     "a long warm-up hides the culprit at first": Job("late", "env", 210_541),
     "a host's GPUs look alike while most records are lost": Job("late", "old-slow", 400_269),
 }

@@ -54,7 +54,8 @@ def _pairs_stages(attempt: AttemptState, options: StageOptions) -> bool:
     gathered, scattered = (
         np.bincount(facts["gpu"], launches * facts[name])[facts["gpu"]] for name in ("gathers", "scatters")
     )
-    pairs &= (gathered <= constants.SAME_RATE * scattered) | (constants.SAME_RATE * launches < scattered)
+    as_often = np.maximum(launches, scattered) <= constants.SAME_RATE * np.minimum(launches, scattered)
+    pairs &= ~(as_often & (gathered > constants.SAME_RATE * scattered))
     late = steps.series["behind_us"] > constants.RESOLVED_SCORES * options.page_score * steps.age_us()
     # With two replicas every GPU is in a pair, and those of the first and last stage are in one more.
     counts = np.bincount(facts["gpu"], pairs)

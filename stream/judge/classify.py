@@ -35,7 +35,8 @@ def _writes_checkpoints(case: Suspicion) -> bool:
     """Rank 0 pauses again and again by design. Any other GPU must have done so several times."""
     scorer, gpu = case.scorer, case.gpu
     span = scorer.history[:, gpu, -case.samples :]
-    paused_us = span[PAUSED]
+    # Lateness is measured from a mean that includes the GPU itself, so one of two shows half of its pause.
+    paused_us = span[PAUSED] / (1 - 1 / max(case.layout.replicas[gpu], 2))
     if case.layout.sends[gpu] and scorer.past.known:
         # Peers that wait out a pause in Send and Recv are on time for the collective that would show it.
         slowdown = scorer.sample_periods_us()[-case.samples :] / scorer.past.period_us

@@ -253,8 +253,10 @@ class Scorer(msgspec.Struct):
         limit = decide.threshold(len(layout.gpus), max(self._shortest_sample_us(options), self.step_us))
         lateness = self.history[BY_MATCHING : BY_OWN_TIME + 1]
         if past.known:
-            # Where hosts drift, some GPU is always late. But only a fault makes the steps longer too.
-            lateness = np.concatenate([lateness, np.minimum(lateness[1:], self.lengthened())])
+            # Where hosts drift, some GPU is always late. But only a fault accounts for longer steps.
+            longer = self.lengthened()
+            explained = np.minimum(lateness[1:], longer) * (lateness[1:] >= constants.PART_OF_WORST * longer)
+            lateness = np.concatenate([lateness, explained])
         strength, run = decide.weigh(lateness, self._by_lot(layout), page_score, limit, self.span_samples)
         self.gpus |= {"strength": strength, "run": run}
         # Overlap can bring a real fault's score to zero, so its plain lateness also raises a doubt.
