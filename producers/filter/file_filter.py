@@ -27,7 +27,8 @@ class FileFilter:
     ) -> None:
         state = state or {}
         self.options = FilterOptions(own_host.partition(".")[0] if own_host else None, **options)
-        self._unwrapper = prefixes.Unwrapper(state.get("fragments", {}))
+        messages = [format.message_pattern for format in FORMATS if format.message_pattern]
+        self._unwrapper = prefixes.Unwrapper(state.get("fragments", {}), messages)
         self._filters = {
             format: line_filter
             for format in FORMATS

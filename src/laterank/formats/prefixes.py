@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from laterank.formats.filtered import Place
@@ -32,20 +33,25 @@ def unnamed(pattern: bytes) -> bytes:
     return re.sub(rb"\(\?P<\w+>", b"(?:", pattern)
 
 
+_EXCERPT_BYTES = 1024
+
+
 class Unwrapped(NamedTuple):
     text: bytes
     # The place of the last fragment, so that the lines of both output streams stay in order.
     place: Place
     # When the container runtime received the line, or empty.
     time: bytes = b""
-    # The fragments passed the limit, and `text` is only their beginning.
+    # The fragments passed the limit, and `text` is only an excerpt, padded to that length.
     overlong: bool = False
 
 
 class Unwrapper:
     """Joins the fragments into which CRI and docker cut long lines, separately for each output stream."""
 
-    def __init__(self, state: dict[str, Any]) -> None:
+    def __init__(self, state: dict[str, Any], messages: Sequence[re.Pattern[bytes]]) -> None:
+        """`messages` find what must not go unnoticed in a line that is too long to be kept."""
+        self._messages = messages
         self._held = {
             stream: Unwrapped(text.encode("latin-1"), Place(*place), time.encode())
             for stream, (text, place, time) in state.items()
@@ -72,12 +78,19 @@ class Unwrapper:
             return Unwrapped(_without_noise(line), place)
         if held := self._held.pop(stream, None):
             time = held.time
-            text = held.text if len(held.text) > MAX_JOINED_BYTES else held.text + text
-        joined = Unwrapped(text[: MAX_JOINED_BYTES + 1], place, time)
+            text = (held.text[-_EXCERPT_BYTES:] if len(held.text) > MAX_JOINED_BYTES else held.text) + text
+        if len(text) > MAX_JOINED_BYTES or (held and len(held.text) > MAX_JOINED_BYTES):
+            text = self._excerpt(text).rjust(MAX_JOINED_BYTES + 1)
+        joined = Unwrapped(text, place, time)
         if last:
             return _whole(joined)
         self._held[stream] = joined
         return None
+
+    def _excerpt(self, text: bytes) -> bytes:
+        """The start of a message, or else the text's end, where the next fragment may complete one."""
+        found = next(filter(None, (pattern.search(text) for pattern in self._messages)), None)
+        return text[found.start() : found.start() + _EXCERPT_BYTES] if found else text[-_EXCERPT_BYTES:]
 
     def finish(self) -> list[Unwrapped]:
         return [_whole(self._held.pop(stream)) for stream in sorted(self._held)]

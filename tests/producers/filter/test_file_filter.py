@@ -123,6 +123,17 @@ def test_endless_fragments_are_refused_in_bounded_memory():
     assert (len(rest.refusals), rest.pieces[0].text.count(b"\n")) == (1, 1)
 
 
+@pytest.mark.parametrize(
+    "before_bytes", [MAX_JOINED_BYTES + 5000, 2 * MAX_JOINED_BYTES, *range(599_960, 600_000, 8)]
+)
+def test_a_call_deep_in_too_many_fragments_is_refused_but_other_text_is_not(before_bytes):
+    def refusals(middle):
+        line = b"x" * before_bytes + middle + b"x" * MAX_JOINED_BYTES + b"\n"
+        return len(FileFilter().feed(cri(line, 10_000), 0, 1).refusals)
+
+    assert (refusals(b" " + call()[:-1]), refusals(b" loss ")) == (1, 0)
+
+
 def test_lines_that_ray_merged_are_reported():
     rows = read(b"(Worker pid=1) " + call(end=" [repeated 7x across cluster]"))
     assert (len(rows["calls"]), ["RAY_DEDUP_LOGS=0" in row["reason"] for row in rows["rejects"]]) == (
