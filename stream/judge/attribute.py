@@ -75,6 +75,7 @@ def find_excess(
     is_slower = (grown[gpu] >= lengthened / 2) & (lengthened >= constants.DOUBT_SCORES * page_score)
     all_slower = np.bincount(group, ~is_slower)[group] == 0
     counts &= ~all_slower
+    # Where no peer waits for a GPU, the own time that it has gained stands in for that waiting.
     unseen = layout.lacks_peers | (np.bincount(gpu, all_slower & spans_hosts, len(own)) > 0)
     waited_for = np.maximum(constants.WAITED_FOR_MARGIN * waiting.waited_for, grown * unseen)
     excess = np.minimum(whole.lead(counts, grown * layout.lacks_peers), waited_for)

@@ -80,6 +80,7 @@ def _may_drift(case: Suspicion) -> bool:
     scorer.undecided |= scorer.drifts
     return (
         scorer.drifts
+        # A small cost is within what drift and the estimate's own error can give.
         or case.cost < constants.UNPROVEN_SCORES * case.page_score
         or wandering > constants.WANDERING_PART
         or not drift.is_steady(scorer.history[LOST, gpu, settled])

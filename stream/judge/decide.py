@@ -27,8 +27,9 @@ def weigh(
     `by_lot` is each GPU's chance of being last all through a sample if the last one were drawn by lot.
     `limit` is the threshold, which no fewer than `least_samples` can reach.
     """
+    # The test runs for two values of q: a lasting fault's, and a rare one's.
     shares = np.array([constants.FAULTY_SHARE, constants.RARE_FAULT_SHARE])[:, None]
-    # By share and GPU.
+    # As [q, GPU].
     best, samples = np.zeros((2, lateness.shape[1])), np.zeros((2, lateness.shape[1]), np.int64)
     for signal in lateness[:, :, ::-1]:
         for level in constants.LEVEL_SCORES:

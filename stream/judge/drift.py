@@ -15,7 +15,8 @@ from laterank.stream.judge.quantiles import quantile
 
 
 def settled(periods_us: Array, started_unevenly: bool) -> Array:
-    """Which samples follow the warm-up, and any steps that were quicker but too few to make a past."""
+    """Which samples have the job's settled pace. That leaves out the slow ones of its warm-up, and the few
+    quick ones before a fault that began too early for the job to have a past."""
     pace = periods_us / np.median(periods_us)
     quicker = (pace < 1 / constants.WARM_UP_RATIO) & (np.arange(len(pace)) <= constants.LEAST_PAST_SAMPLES)
     unsettled = quicker | (pace > constants.WARM_UP_RATIO)

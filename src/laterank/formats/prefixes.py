@@ -33,6 +33,7 @@ def unnamed(pattern: bytes) -> bytes:
     return re.sub(rb"\(\?P<\w+>", b"(?:", pattern)
 
 
+# Of a line that is too long, this much is kept to tell whether it held a message of ours.
 _EXCERPT_BYTES = 1024
 
 
@@ -76,10 +77,12 @@ class Unwrapper:
             last = text.endswith(b"\n")
         else:
             return Unwrapped(_without_noise(line), place)
+        was_overlong = False
         if held := self._held.pop(stream, None):
-            time = held.time
-            text = (held.text[-_EXCERPT_BYTES:] if len(held.text) > MAX_JOINED_BYTES else held.text) + text
-        if len(text) > MAX_JOINED_BYTES or (held and len(held.text) > MAX_JOINED_BYTES):
+            time, was_overlong = held.time, len(held.text) > MAX_JOINED_BYTES
+            text = (held.text[-_EXCERPT_BYTES:] if was_overlong else held.text) + text
+        if was_overlong or len(text) > MAX_JOINED_BYTES:
+            # Only the text is saved in a checkpoint, so its length must show that the line is too long.
             text = self._excerpt(text).rjust(MAX_JOINED_BYTES + 1)
         joined = Unwrapped(text, place, time)
         if last:

@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 # Large inserts are cheap ones. Two such buffers exist at once: one fills while the other is stored.
 INSERT_BYTES = 20 << 20
+# While records fill this share of the buffer, the other tables are small enough to wait.
+_MOSTLY_RECORDS_SHARE = 0.75
 _LIVE_INSERT_INTERVAL_S = 0.5
 
 
@@ -102,7 +104,8 @@ def pop_due(buffer: RowBuffer, finished: bool) -> RowBuffer:
     """Each table is an insert of its own, so the small ones wait for an incident or the next heartbeat."""
     records_bytes = sum(buffer.sizes_bytes.get(name, 0) for name in RECORD_TABLES)
     is_urgent = finished or "incidents" in buffer.sizes_bytes or "agents" in buffer.sizes_bytes
-    return buffer.pop(SCHEMAS if is_urgent or records_bytes < 0.75 * buffer.size_bytes else RECORD_TABLES)
+    are_small = records_bytes >= _MOSTLY_RECORDS_SHARE * buffer.size_bytes
+    return buffer.pop(RECORD_TABLES if are_small and not is_urgent else SCHEMAS)
 
 
 def follow(
