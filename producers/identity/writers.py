@@ -32,7 +32,7 @@ class Writers:
         self.states: dict[Writer, WriterState] = {}
 
     def saw(self, writer: Writer, wrote_at_s: float, now_s: float, source: Source) -> WriterState:
-        state = self.states.setdefault(writer, WriterState(source, wrote_at_s))
+        state = self.states.get(writer) or self.states.setdefault(writer, WriterState(source, wrote_at_s))
         if state.liveness == "exited" and wrote_at_s > state.wrote_at_s:
             # A restarted container has the same host name and pid.
             state.sought_at_s = None

@@ -46,6 +46,8 @@ class Collector:
         self.lines = 0
         self.last_ts_us: int | None = None
         self.writers: set[tuple[str, int]] = set()
+        # Some of them as they were written, which spares parsing each again for every few lines.
+        self.writer_names: set[bytes] = set()
 
     @property
     def pieces(self) -> list[Piece]:

@@ -124,15 +124,14 @@ def processes_of(block: bytes, start: int, shapes: list[CallShape]) -> tuple[byt
     return _pick(block, start, [shape.pick_process for shape in shapes])
 
 
-def text_to_ship(block: bytes, start: int, shapes: list[CallShape]) -> bytes:
-    """It is as long as the lines that it stands for."""
-    distinct = set(shapes)
-    if not any(shape.is_rewritten for shape in distinct):
+def text_to_ship(block: bytes, start: int, shapes: list[CallShape], kinds: set[CallShape]) -> bytes:
+    """It is as long as the lines that it stands for. `kinds` holds at least each of the shapes."""
+    if not any(shape.is_rewritten for shape in kinds):
         return block[start : start + size_of(shapes)]
     parts = [b"\n"] * (3 * len(shapes))
     parts[0::3] = [shape.filler for shape in shapes]
     parts[1::3] = _pick(block, start, [shape.pick_message for shape in shapes])
-    if any(shape.has_time for shape in distinct):
+    if any(shape.has_time for shape in kinds):
         parts[0::3] = map(add, _pick(block, start, [shape.pick_time for shape in shapes]), parts[0::3])
     return b"".join(parts)
 

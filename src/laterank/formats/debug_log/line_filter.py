@@ -115,9 +115,11 @@ class DebugLogFilter(LineFilter):
             processes = tuple(takewhile(self._hosts.is_certain, processes))
             shapes, distinct = labels[: len(processes)], set(processes)
         own = set(filter(self._is_own, distinct)) if self._own_host is not None else distinct
-        out.writers.update(map(_writer, own))
-        runs = [(True, len(shapes))]
-        if len(own) < len(distinct) or any(shape.is_echo for shape in set(shapes)):
+        if not own <= out.writer_names:
+            out.writers.update(map(_writer, own - out.writer_names))
+            out.writer_names |= own
+        runs, kinds = [(True, len(shapes))], set(shapes)
+        if len(own) < len(distinct) or any(shape.is_echo for shape in kinds):
             wanted = (
                 each in own and not shape.is_echo for each, shape in zip(processes, shapes, strict=True)
             )
@@ -126,7 +128,7 @@ class DebugLogFilter(LineFilter):
         for is_wanted, count in runs:
             run = shapes[taken : taken + count]
             if is_wanted:
-                out.keep("debug", text := call_filter.text_to_ship(block, start, run), place, count)
+                out.keep("debug", text := call_filter.text_to_ship(block, start, run, kinds), place, count)
             size_bytes = len(text) if is_wanted else call_filter.size_of(run)
             place, start, taken = place.after(size_bytes, count), start + size_bytes, taken + count
         return place
