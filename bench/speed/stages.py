@@ -12,8 +12,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from laterank.local.pipeline import INSERT_BYTES, pop_due
+from laterank.local.reader_process import read_frames
 from laterank.local.run_options import PipelineOptions
-from laterank.model.batches import Frames
 from laterank.producers.tail.tailer import Tailer
 from laterank.store.client import open_store
 from laterank.store.row_buffer import RowBuffer
@@ -40,11 +40,12 @@ def cpu_by_stage(files: str, db: str, job_regex: str) -> Counter[str]:
         closing(Tailer([Path(files)], options, follow=False)) as tailer,
     ):
         spent_s["start, with a new store"] = time.process_time()
+        reading = read_frames(tailer)
         while not tailer.finished:
             with stage("read and filter"):
-                draft, now_ms = tailer.poll_draft(), time.time_ns() // 1_000_000
+                frames = next(reading)
             with stage("decode"):
-                decoded = first.decode.process(Frames([(now_ms, draft)], now_ms))
+                decoded = first.decode.process(frames)
             with stage("windows"):
                 windowed = first.window.process(decoded.forward[0])
             with stage("match"):

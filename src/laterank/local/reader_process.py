@@ -13,7 +13,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import BinaryIO, NoReturn
 
@@ -29,8 +29,10 @@ from laterank.stream.stage_options import StageOptions
 from laterank.transport.worker_messages import from_streams, slim, to_streams
 
 _PIPE_BYTES = 1 << 20
-# How many polls, of about 3 MB each, may queue while the store is created or many windows are judged.
-_MOST_AHEAD = 16
+# A call of the stages costs as much as a megabyte of text, so each takes up to this many of the tailer's polls.
+_POLLS_IN_A_CALL = 4
+# How many outputs, of about 12 MB each, may queue while the store is created or many windows are judged.
+_MOST_AHEAD = 4
 
 
 class Status(msgspec.Struct):
@@ -47,19 +49,28 @@ class Status(msgspec.Struct):
 Polls = Generator[tuple[Status, Output], None, None]
 
 
+def read_frames(tailer: Tailer) -> Iterator[Frames]:
+    """The first calls are short, so that the second process starts early."""
+    polls = 0
+    while not tailer.finished:
+        polls = min(polls + 1, _POLLS_IN_A_CALL)
+        drafts = [tailer.poll_draft() for _ in range(polls) if not tailer.finished]
+        now_ms = time.time_ns() // 1_000_000
+        yield Frames([(now_ms, draft) for draft in drafts], now_ms)
+
+
 def decoded(tailer: Tailer, options: StageOptions) -> Polls:
     """Matching is done here too, since only its sums then go to the other process, and not its records."""
     decode, match = DecodeAndWindow(0, 1, options), MatchStage(0, 1, options, sources_known=True)
     jobs: dict[str, None] = {}
-    while not tailer.finished:
-        draft, now_ms = tailer.poll_draft(), time.time_ns() // 1_000_000
+    for frames in read_frames(tailer):
         if tailer.finished and not tailer.found_nccl:
             raise BadInput(tailer.no_data_message())
-        jobs |= dict.fromkeys(watermark.job for watermark in draft.header.watermarks)
+        jobs |= dict.fromkeys(each.job for _, draft in frames.appended for each in draft.header.watermarks)
         status = Status([], tailer.bytes_read, tailer.bytes_total, tailer.finished)
         if tailer.finished:
             status.jobs, status.problems = list(jobs), tailer.problems
-        output = decode.process(Frames([(now_ms, draft)], now_ms))
+        output = decode.process(frames)
         yield status, Output(output.rows, match.process(output.forward[0]).forward)
 
 
