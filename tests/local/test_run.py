@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from laterank.cli.main import main
+from tests.support.formats import call, init
 from tests.support.notifier import Service
 from tests.support.receivers import Hook
 from tests.support.stages import record
@@ -51,6 +52,14 @@ def test_real_inspector_files_give_their_counts_and_nobody_is_late(run, store, d
     assert values(store, "SELECT count() FROM incidents") == [(0,)]
     assert values(store, "SELECT max(score) < 0.05 FROM scores") == [(1,)]
     assert "two-ranks: healthy" in out
+
+
+def test_calls_are_counted_once_when_they_are_read_twice(run, tmp_path):
+    for pid, calls in ((1, 3), (2, 4)):
+        (tmp_path / f"{pid}.log").write_bytes(init(pid=pid) + call(pid=pid) * calls)
+    (tmp_path / "copy.log").write_bytes((tmp_path / "1.log").read_bytes())
+    assert "Read 7 logged calls" in run(*tmp_path.glob("*.log"), "--job=twice")
+    assert "Read 7 logged calls" in run(tmp_path / "2.log", "--job=twice")
 
 
 def test_bandwidth_agrees_with_nvidias_exporter(run, store, data):

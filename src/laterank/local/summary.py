@@ -37,7 +37,7 @@ _LOGS = """
 SELECT job, sumIf(n, kind = 'call') AS calls, sumIf(n, kind = 'reject') AS rejects,
        groupUniqArrayIf(message, kind = 'setting') AS advice
 FROM (
-    SELECT job, 'call' AS kind, '' AS message, count() AS n FROM calls
+    SELECT job, 'call' AS kind, '' AS message, count() AS n FROM %s
     WHERE job IN {jobs:Array(String)} GROUP BY job
     UNION ALL SELECT job, 'reject', '', 1 FROM rejects WHERE job IN {jobs:Array(String)}
     UNION ALL SELECT job, 'setting', message, 1 FROM events
@@ -50,7 +50,8 @@ _Rows = list[dict[str, Any]]
 
 
 def describe_jobs(store: Store, jobs: Sequence[str], options: StoreOptions) -> str:
-    attempts, logs, incidents = (_by_job(store, query, jobs) for query in (_ATTEMPTS, _LOGS, _INCIDENTS))
+    attempts, incidents = (_by_job(store, query, jobs) for query in (_ATTEMPTS, _INCIDENTS))
+    logs = _logs_by_job(store, jobs)
     worst = _by_job(store, _WORST, [job for job in jobs if incidents[job] or len(jobs) <= _FEW_JOBS])
     parts = [
         "\n".join(_describe(job, attempts[job], next(iter(logs[job]), _NO_LOGS), incidents[job], worst[job]))
@@ -61,6 +62,13 @@ def describe_jobs(store: Store, jobs: Sequence[str], options: StoreOptions) -> s
     return "\n\n".join(
         [*parts, f"Next: {shell('laterank', 'diagnose', *db, *(job if len(jobs) == 1 else ()))}"]
     )
+
+
+def _logs_by_job(store: Store, jobs: Sequence[str]) -> dict[str, _Rows]:
+    """The view of calls takes eight times as long to count, as it looks for rows that were stored twice."""
+    logs = _by_job(store, _LOGS % "stored_calls", jobs)
+    are_all_new = sum(row["calls"] for rows in logs.values() for row in rows) == store.inserted_rows["calls"]
+    return logs if are_all_new else _by_job(store, _LOGS % "calls", jobs)
 
 
 def _by_job(store: Store, query: str, jobs: Sequence[str]) -> dict[str, _Rows]:

@@ -29,8 +29,8 @@ class Store:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._final = FinalWindows(self.query)
-        # How often this object has written to each table.
-        self.inserts: Counter[str] = Counter()
+        # How many rows this object has written to each table.
+        self.inserted_rows: Counter[str] = Counter()
         # The folder as it was given, or the URL without its secrets.
         self.name = backend.name
         # A value for --db that works from any working directory.
@@ -43,7 +43,7 @@ class Store:
             rows = self._final.leave_out(table, rows) if table in ROLLED_TABLES else rows
         if rows.num_rows:
             self._backend.insert(f"stored_{table}", rows)
-            self.inserts[table] += 1
+            self.inserted_rows[table] += rows.num_rows
 
     def query(self, sql: str, parameters: Parameters = None, *, timeout_s: float | None = None) -> pa.Table:
         settings = {"max_execution_time": str(timeout_s)} if timeout_s else {}

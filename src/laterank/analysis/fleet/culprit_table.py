@@ -21,6 +21,7 @@ from laterank.model.tables import SCHEMAS
 from laterank.store.client import Store
 
 _OF_NETWORK = f"verdict IN {NETWORK_VERDICTS}"
+_ANY_OF_NETWORK = f"SELECT 1 FROM stored_incidents WHERE {_OF_NETWORK} LIMIT 1"
 _WITHOUT_CULPRIT = f"""
 SELECT min(onset_at) AS since, max(updated_at) AS until FROM stored_incidents FINAL
 WHERE {_OF_NETWORK} AND (job, id) NOT IN (SELECT job, id FROM stored_culprits) HAVING count() > 0
@@ -43,6 +44,9 @@ def _around(span: Span) -> Span:
 
 def update_culprits(store: Store, changed: Span = ALWAYS) -> None:
     """Reconsiders the incidents that evidence from this span of event time may bear on."""
+    # The view of incidents takes ten times as long to ask, even when it is empty.
+    if not store.rows(_ANY_OF_NETWORK):
+        return
     wanted = _around(changed)
     # These incidents are in turn compared with others that are near to them.
     overlapping = f"WHERE {_OF_NETWORK} AND onset_at <= {UNTIL} AND updated_at >= {SINCE} ORDER BY job, id"

@@ -43,7 +43,7 @@ class Reviewer:
     def __init__(self, store: Store) -> None:
         self._store, self._baselines = store, BaselineJudge(store)
         self._reviewed_s: float | None = None
-        self._seen_inserts = 0
+        self._seen_incidents = 0
 
     @waiting_for_upgrade()
     def step(self, now_s: float) -> None:
@@ -55,9 +55,10 @@ class Reviewer:
                 update_culprits(self._store, Span(row["since"] - MEMORY / 4, row["until"]))
             self._reviewed_s = now_s
         # Every process sees to the incidents that it stores. Those of one that died wait for a review.
-        if (inserts := self._store.inserts["incidents"]) != self._seen_inserts or age_s >= _REVIEW_S:
+        incidents = self._store.inserted_rows["incidents"]
+        if incidents != self._seen_incidents or age_s >= _REVIEW_S:
             add_missing_culprits(self._store)
-            self._seen_inserts = inserts
+            self._seen_incidents = incidents
 
 
 @contextmanager
