@@ -29,7 +29,7 @@ from laterank.stream.stage_options import StageOptions
 from laterank.transport.worker_messages import from_streams, slim, to_streams
 
 _PIPE_BYTES = 1 << 20
-# A call of the stages costs as much as a megabyte of text, so each takes up to this many of the tailer's polls.
+# A call of the stages costs as much as a megabyte of text, so each takes up to this many polls.
 _POLLS_IN_A_CALL = 4
 # How many outputs, of about 12 MB each, may queue while the store is created or many windows are judged.
 _MOST_AHEAD = 4
