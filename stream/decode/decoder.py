@@ -25,7 +25,7 @@ _FIRST_WITH_STATE, _LOWEST_MAP_BYTE = "debug", 0x80
 
 @dataclass
 class JobInput:
-    """What some frames hold of one job."""
+    """What some frames hold of one job, or of a few small ones."""
 
     sources: list[Source] = field(default_factory=list)
     # Each with the time at which it was read.
@@ -71,6 +71,7 @@ class Decoder:
     def __init__(self) -> None:
         self._block = Block()
         self._decoders = _new_decoders()
+        self.repeatable_kinds = {kind for kind, decoder in self._decoders.items() if decoder.is_repeatable}
 
     def decode(self, frames: Sequence[Frame]) -> Rows:
         """The tables that have rows."""

@@ -11,7 +11,7 @@ from laterank.model.frames import END_US, FrameHeader, Watermark
 from laterank.model.hang_facts import FACTS_TABLE
 from laterank.model.tables import SCHEMAS, Rows
 from laterank.stream import snapshots
-from laterank.stream.decode import log_summaries
+from laterank.stream.decode import log_summaries, small_jobs
 from laterank.stream.decode.agent_rows import Agents
 from laterank.stream.decode.decoder import Decoder, JobInput, inputs_by_job, rejected
 from laterank.stream.job_facts import JOB_FACTS, JobFacts, LivenessReport
@@ -79,7 +79,10 @@ class DecodeStage(StageWithState[_State]):
             self._add_watermarks(frame.header, appended_ms, job_facts)
         state.agents.notice_silence(clock_ms, state.watch.elapsed_ms, self._timeout_ms)
         inputs = inputs_by_job([frame for _, frame in frames.appended])
-        job_rows = {name: self._decode(name, job, clock_ms) for name, job in inputs.items()}
+        decoded, job_rows = [], {}
+        for names in small_jobs.groups(inputs, self._decoder.repeatable_kinds):
+            decoded.append(rows := self._decode(names, inputs, clock_ms))
+            job_rows |= small_jobs.rows_by_job(rows) if len(names) > 1 else {names[0]: rows}
         job_rows |= frames.decoded
 
         onward = Batch(self._partition, Progress(clock_ms))
@@ -91,20 +94,23 @@ class DecodeStage(StageWithState[_State]):
         self._forget_ended()
         stored = {
             name: table.select(SCHEMAS[name].names)
-            for name, table in join_rows(job_rows.values()).items()
+            for name, table in join_rows([*decoded, *frames.decoded.values()]).items()
             if name != FACTS_TABLE
         }
         return Output(stored | state.agents.pop_rows(), {self._partition: onward})
 
-    def _decode(self, name: str, job: JobInput, clock_ms: int) -> Rows:
+    def _decode(self, names: list[str], inputs: dict[str, JobInput], clock_ms: int) -> Rows:
         """The raw rows of a job that is set aside are still stored, as far as they can be read."""
+        job = small_jobs.joined([inputs[name] for name in names])
         try:
             return self._decoder.decode_job(job)
         except MemoryError:
             raise
         except Exception as error:
-            self._decoder.forget(name)
-            return rejected(job, self._state.quarantine.add(name, "decode", error, clock_ms))
+            if len(names) > 1:
+                return join_rows(self._decode([name], inputs, clock_ms) for name in names)
+            self._decoder.forget(names[0])
+            return rejected(job, self._state.quarantine.add(names[0], "decode", error, clock_ms))
 
     def _process_job(self, name: str, rows: Rows, job_facts: JobFacts, onward: Batch) -> None:
         job = self._state.jobs[name]

@@ -43,8 +43,8 @@ def play(monkeypatch, place=None, late_us=40_000, partitions=None):
         original = getattr(*place)
 
         def failing(self, job, *arguments):
-            name = job if isinstance(job, str) else job.sources[0].chunk.job
-            if name == "bad" and now["second"] in BROKEN_SECONDS:
+            names = [job] if isinstance(job, str) else [source.chunk.job for source in job.sources]
+            if "bad" in names and now["second"] in BROKEN_SECONDS:
                 raise ZeroDivisionError("on purpose")
             return original(self, job, *arguments)
 

@@ -88,6 +88,9 @@ class LineFilter:
 class FormatDecoder:
     """Turns shipped lines into rows. The rows must not depend on how the lines are batched."""
 
+    # Lines that are decoded a second time give their rows again. Such a decoder may get several jobs at once.
+    is_repeatable = False
+
     def decode(self, text: "Text", rare: "RareRows") -> "Rows":
         """Returns the large tables that have rows, and adds events, topology and rejects to `rare`."""
         raise NotImplementedError

@@ -79,4 +79,4 @@ def join_rows(parts: Iterable[Rows]) -> Rows:
     for part in parts:
         for name, table in part.items():
             tables.setdefault(name, []).append(table)
-    return {name: pa.concat_tables(pieces) for name, pieces in tables.items()}
+    return {name: pa.concat_tables(each) if len(each) > 1 else each[0] for name, each in tables.items()}

@@ -45,6 +45,8 @@ _COLUMNS = (
 class RecordDecoder(FormatDecoder):
     """A resent record gives its row again."""
 
+    is_repeatable = True
+
     def __init__(self) -> None:
         self._reader = ShapeReader()
         self._day_limit = DayLimit()
