@@ -61,7 +61,7 @@ class LineSplitter:
         while position < len(data):
             if data[position] == 0 and not self._returns:
                 position = self._skip_hole(data, position, spans)
-            elif self._line or self._returns or not self.taken_bytes:
+            elif self._line or self._returns or (not self.taken_bytes and data[0] == codecs.BOM_UTF8[0]):
                 position = self._extend_line(data, position, spans)
             else:
                 hole = data.find(b"\0", position)
