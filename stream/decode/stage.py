@@ -79,7 +79,8 @@ class DecodeStage(StageWithState[_State]):
             self._add_watermarks(frame.header, appended_ms, job_facts)
         state.agents.notice_silence(clock_ms, state.watch.elapsed_ms, self._timeout_ms)
         inputs = inputs_by_job([frame for _, frame in frames.appended])
-        decoded, job_rows = [], {}
+        decoded: list[Rows] = []
+        job_rows: dict[str, Rows] = {}
         for names in small_jobs.groups(inputs, self._decoder.repeatable_kinds):
             decoded.append(rows := self._decode(names, inputs, clock_ms))
             job_rows |= small_jobs.rows_by_job(rows) if len(names) > 1 else {names[0]: rows}
