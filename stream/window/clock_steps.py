@@ -60,10 +60,13 @@ class ClockSteps(msgspec.Struct):
             if each.process in suspects:
                 numbers[each.process].append(number)
         for process, own in numbers.items():
-            bounds = zip(*(np.searchsorted(series, own, side) for side in ("left", "right")), strict=True)
-            rows = np.concatenate([np.arange(*each) for each in bounds])
+            starts, ends = series.searchsorted(own), series.searchsorted(own, "right")
+            sizes = ends - starts
+            rows = np.arange(sizes.sum()) + (ends - sizes.cumsum()).repeat(sizes)
             rows = rows[np.argsort(records["arrival"][rows])]
-            steps += self._follow(process, own, rows, records, fates, table, now_us)
+            # In a long batch a series may only seem to jump, because its process was busy with others.
+            if not _runs_steadily(int(state["high_us"][own].max()), ts[rows]):
+                steps += self._follow(process, own, rows, records, fates, table, now_us)
         return fates, steps
 
     def _follow(
@@ -125,6 +128,11 @@ class ClockSteps(msgspec.Struct):
 
 
 _HIGHEST = ("high_seq", "high_us")
+
+
+def _runs_steadily(last_us: int, times_us: Array) -> bool:
+    gaps_us = np.diff(times_us, prepend=last_us)
+    return last_us >= 0 and 0 <= gaps_us.min() <= gaps_us.max() <= LONGEST_PAUSE_US
 
 
 def _fate(ts: int, next_us: int | None, last_us: int, is_back: bool, is_doubted: bool) -> int:

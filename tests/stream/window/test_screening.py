@@ -1,12 +1,14 @@
 """No single record swamps a figure, and neither does a suspension or a clock that is set back."""
 
 import json
+from unittest import mock
 
 import pytest
 
 from laterank.formats.limits import FREE_DAYS, MAX_RANKS
 from laterank.producers.simulator.spec import JobSpec
 from laterank.producers.simulator.write_files import write_job
+from laterank.stream.window.clock_steps import ClockSteps
 from tests.support import formats, hangs
 from tests.support.stages import START_US, frame, judge_frames, record
 from tests.support.written_job import follow, job_records, read_finished
@@ -163,6 +165,19 @@ def test_a_job_with_an_hour_between_its_collectives_loses_only_the_last():
 
 
 @pytest.mark.parametrize("until", [25, None])
+@pytest.mark.parametrize(("late_s", "misdated"), [(0, 0), (700, 1)])
+def test_a_series_that_begins_late_in_a_long_batch_is_checked_against_its_process(late_s, misdated):
+    def lines(steps):
+        return [record(rank, step, 10 * step, 5000) for step in steps for rank in (0, 1)]
+
+    begins_late = record(0, 0, 791 + late_s, 5000, comm="0xd0", nranks=1)
+    later = frame("a", [*lines(range(2, 80)), begins_late, *lines(range(80, 90))])
+    with mock.patch.object(ClockSteps, "_follow", autospec=True, side_effect=ClockSteps._follow) as slow_path:
+        views = judge_frames(frame("a", lines(range(2)), 10), later)
+    assert causes(views) == [("host0", "time")] * misdated
+    assert slow_path.call_count == misdated
+
+
 def test_a_clock_that_is_behind_from_the_start_does_not_lengthen_the_job(until):
     by_rank = job_records(SECONDS)
     change(by_rank[1][:until], TIME, lambda ts: ts - 8 * YEAR_US)
