@@ -164,7 +164,6 @@ def test_a_job_with_an_hour_between_its_collectives_loses_only_the_last():
     assert judge_frames(frame("all", lines))["jobs"][0]["records"] == len(lines) - 2
 
 
-@pytest.mark.parametrize("until", [25, None])
 @pytest.mark.parametrize(("late_s", "misdated"), [(0, 0), (700, 1)])
 def test_a_series_that_begins_late_in_a_long_batch_is_checked_against_its_process(late_s, misdated):
     def lines(steps):
@@ -178,6 +177,7 @@ def test_a_series_that_begins_late_in_a_long_batch_is_checked_against_its_proces
     assert slow_path.call_count == misdated
 
 
+@pytest.mark.parametrize("until", [25, None])
 def test_a_clock_that_is_behind_from_the_start_does_not_lengthen_the_job(until):
     by_rank = job_records(SECONDS)
     change(by_rank[1][:until], TIME, lambda ts: ts - 8 * YEAR_US)
