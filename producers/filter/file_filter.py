@@ -55,9 +55,7 @@ class FileFilter:
     def feed(self, data: bytes, offset: int, line: int) -> Collector:
         """Takes whole lines; only the last line of a file may lack its line feed."""
         out = Collector()
-        # Most files hold only regular records, and need not even be split into blocks.
-        out.lines = self._take_block(data, Place(offset, line), out)
-        start = len(data) if out.lines else 0
+        start = 0
         while start < len(data):
             end = data.find(b"\n", start + FILTER_BLOCK_BYTES) + 1 or len(data)
             block, place = data[start:end], Place(offset + start, line + out.lines)

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from laterank.model.tables import Rows
 
 # Filters make several passes over a block of lines, so a block should fit in the CPU's cache.
-FILTER_BLOCK_BYTES = 128 * 1024
+# One that is as large as the tailer's reads need not be copied out of them.
+FILTER_BLOCK_BYTES = 512 * 1024
 
 
 class FilterOptions(NamedTuple):

@@ -14,7 +14,6 @@ from stringzilla import count, translate
 
 from laterank.formats.debug_log.grammar import CALL, CALL_END, STAMP
 from laterank.formats.prefixes import CONTAINER_TIME, FIXED_PREFIXES, unnamed
-from laterank.formats.protocol import FILTER_BLOCK_BYTES
 
 _TO_SHAPE = bytes.maketrans(b"123456789abcdef", b"0" * 15)
 # The fixed words that have hex digits among their letters.
@@ -138,8 +137,8 @@ def text_to_ship(block: bytes, start: int, shapes: list[CallShape], kinds: set[C
 
 def sole_caller(block: bytes) -> tuple[bytes, int]:
     """HOST:PID and the count of lines, if all are its calls and can be shipped as they are. Otherwise 0."""
-    # The shortcut saves nothing on a few lines, or on more than fit in the CPU's cache.
-    if not _MAX_LINE_BYTES < len(block) < 2 * FILTER_BLOCK_BYTES:
+    # The shortcut saves nothing on a few lines.
+    if len(block) <= _MAX_LINE_BYTES:
         return b"", 0
     first = block[: block.find(b"\n") + 1]
     if not (found := _SHAPES[first.translate(_TO_SHAPE)]) or found.is_rewritten:
