@@ -21,6 +21,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
+
 from laterank.formats.debug_log.fast_calls import CallReader
 from laterank.formats.inspector.fast_records import ShapeReader
 from laterank.formats.inspector.record_parser import MAX_SEQ
@@ -190,12 +192,16 @@ def case(seed: int, corpora: Sequence[Sequence[bytes]]) -> tuple[bytes, list[int
 
 
 def _read_line_by_line(frames: Sequence[Frame]) -> dict[str, Any]:
-    def no_records(_: Any, block: Any, *__: Any) -> tuple[None, Any]:
+    def no_records(_: Any, block: Any) -> tuple[None, Any]:
         return None, block.scan(b"\n")[2] + block.base
+
+    def no_calls(reader: Any, block: Any, _: Any) -> tuple[None, Any, Any]:
+        starts = no_records(reader, block)[1]
+        return None, starts, np.zeros(len(starts), bool)
 
     with (
         mock.patch.object(ShapeReader, "read", no_records),
-        mock.patch.object(CallReader, "read", no_records),
+        mock.patch.object(CallReader, "read", no_calls),
     ):
         return formats.as_lists(Decoder().decode(frames))
 

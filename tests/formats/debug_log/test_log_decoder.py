@@ -161,6 +161,9 @@ def test_without_init_lines_the_user_is_told_once_what_to_set():
         ("2026-03-02T10:15:01Z", "10:15:01"),
         ("1772446501.720936 ", "10:15:01.720936"),
         ("[1772446501]", "10:15:01"),
+        ("1772446501.7209369+09:00_", "10:15:01.720936"),
+        ("0946684799.5 ", None),
+        ("4102444800.5 ", None),
         ("2026-03-02T10:15:01.5Z stdout F [default0]:", "10:15:01.5"),
         ("2026-03-02T10:15:09.5Z stdout F [2026-03-02 10:15:01] ", "01:15:01"),
         ("[10:15:01] ", None),
@@ -174,6 +177,11 @@ def test_timestamps(stamp, utc):
     )
     rows = calls(*[stamp.encode() + call()] * 4, time_zone="Asia/Tokyo")
     assert [(row["host"], row["ts"]) for row in rows] == [("gpu-a01", expected)] * 4
+
+
+def test_dates_and_seconds_since_1970_may_stand_in_one_file():
+    rows = calls(*[stamp + call() for stamp in (b"1772446501.5 ", b"[2026-03-02 10:15:02.5] ", b"")] * 3)
+    assert [row["ts"] for row in rows] == [1_772_446_501_500_000, 1_772_446_502_500_000, None] * 3
 
 
 @pytest.mark.parametrize("host", ["1234567890ab", "Zeus", "UTC1", "c001", "10-0-0-7"])

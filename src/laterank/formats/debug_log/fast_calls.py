@@ -15,7 +15,7 @@ from laterank.formats.columnar.cache import Cache
 from laterank.formats.columnar.joined_text import Text
 from laterank.formats.debug_log import line_parser
 from laterank.formats.debug_log.line_parser import MAX_COUNT, WRITER, Site
-from laterank.formats.limits import ABSENT, BadLine
+from laterank.formats.limits import ABSENT, END_TS_US, FIRST_TS_US, BadLine
 
 # The last four letters u of a call line are in these keys, which is how they are found.
 _KEYS = (b" opCount ", b" sendbuff ", b" recvbuff ", b" count ")
@@ -23,6 +23,7 @@ _ANY_NUMBERS = b" opCount 0 sendbuff (nil) recvbuff (nil) count 0"
 _NIL = int.from_bytes(b"ff (nil)", "little")
 # What one unit of a fraction is worth, by its count of digits.
 _MICROS = 10 ** np.arange(6, -1, -1)
+_EPOCH_DIGITS = 10
 _NO_SITE = Site("", 0, "", 0, 0, 0, 0, 0, 0)
 
 
@@ -35,20 +36,20 @@ class Calls:
 
 class CallReader:
     def __init__(self) -> None:
-        self._leads: Cache[tuple[int, int, int, int, int]] = Cache()
+        self._leads: Cache[tuple[int, ...]] = Cache()
         self._sites: Cache[Site] = Cache()
 
-    def read(self, block: Block, source: Text) -> tuple[Calls | None, Array]:
-        """The regular calls, and the position of every line."""
+    def read(self, block: Block, source: Text) -> tuple[Calls | None, Array, Array]:
+        """The regular calls, the position of every line, and whether each is one of these calls."""
         text = block.text
         hits, last_hits, all_starts = block.scan(b"u")
         keys = [hits.take(last_hits - 4 + n, mode="clip") - key.index(b"u") for n, key in enumerate(_KEYS)]
-        good = keys[0] > all_starts
+        taken = keys[0] > all_starts
         for key, at in zip(_KEYS, keys, strict=True):
-            good &= buffers.has_at(text, at, key)
-        if not good.any():
-            return None, all_starts + block.base
-        starts, ends, keys = all_starts[good], hits[last_hits[good]], [at[good] for at in keys]
+            taken &= buffers.has_at(text, at, key)
+        if not taken.any():
+            return None, all_starts + block.base, taken
+        starts, ends, keys = all_starts[taken], hits[last_hits[taken]], [at[taken] for at in keys]
         values = [at + len(key) for key, at in zip(_KEYS, keys, strict=True)]
 
         opcount, good = buffers.hexadecimals(text, keys[1], keys[1] - values[0])
@@ -70,7 +71,8 @@ class CallReader:
         columns |= {"opcount": opcount, "sendbuff": sendbuff, "recvbuff": recvbuff}
         if not good.all():
             columns = {name: column[good] for name, column in columns.items()}
-        return Calls([site or _NO_SITE for site in sites], columns), all_starts + block.base
+            taken[np.flatnonzero(taken)[~good]] = False
+        return Calls([site or _NO_SITE for site in sites], columns), all_starts + block.base, taken
 
     def _read_leads(self, block: Block, starts: Array, ends: Array, source: Text) -> tuple[Array, Array]:
         """Each line's time, and where its host begins."""
@@ -79,16 +81,20 @@ class CallReader:
         ts = np.full(len(starts), ABSENT)
         stamped = np.flatnonzero(places[1].take(lead_of))
         if len(stamped):
-            stamps = places[:4].take(lead_of[stamped], axis=1)
+            stamps = places[:5].take(lead_of[stamped], axis=1)
             stamps[:3] += starts[stamped]
             ts[stamped] = _times_us(block, stamps, source)
-        return ts, starts + places[4].take(lead_of)
+        return ts, starts + places[5].take(lead_of)
 
 
 def _times_us(block: Block, stamps: Array, source: Text) -> Array:
-    starts, ends, fraction_ends, digits = stamps
+    starts, ends, fraction_ends, digits, epoch_sizes = stamps
     kept = np.minimum(digits, 6)
     micros = buffers.decimals(block.text, fraction_ends - digits + kept, kept).view(np.int64) * _MICROS[kept]
+    if epoch_sizes.all():  # As `laterank env` sets them.
+        epoch_s = buffers.decimals(block.text, starts + epoch_sizes, np.array([_EPOCH_DIGITS]))
+        epoch_us = epoch_s.view(np.int64) * 10**6
+        return np.where((epoch_us >= FIRST_TS_US) & (epoch_us < END_TS_US), epoch_us + micros, ABSENT)
     # With their fractions blanked, the stamps of a second are one text, which is parsed once.
     for count in np.flatnonzero(np.bincount(digits)[1:]) + 1:
         buffers.windows(block.text, f"S{count}")[fraction_ends[digits == count] - count] = b"0" * count
@@ -102,12 +108,17 @@ def _times_us(block: Block, stamps: Array, source: Text) -> Array:
     return np.where(whole_us == ABSENT, ABSENT, whole_us + micros)
 
 
-def _lead_places(shape: bytes) -> tuple[int, int, int, int, int]:
-    """The stamp's start and end, its fraction's end and length, and the host's start."""
+def _lead_places(shape: bytes) -> tuple[int, ...]:
+    """The stamp's start and end, its fraction's end and length, its epoch size, and the host's start.
+
+    The epoch size is the stamp's length up to the end of its seconds since 1970, or 0 for a date.
+    """
     stamp, host = line_parser.find_stamp(shape)
     if stamp is None:
-        return 0, 0, 0, 0, host
-    return stamp.start(), stamp.end(), max(stamp.end("fraction"), 0), len(stamp["fraction"] or b""), host
+        return 0, 0, 0, 0, 0, host
+    fraction = max(stamp.end("fraction"), 0), len(stamp["fraction"] or b"")
+    epoch_size = stamp.end("seconds") - stamp.start() if stamp["seconds"].isdigit() else 0
+    return *stamp.span(), *fraction, epoch_size, host
 
 
 def _pointers(text: Array, starts: Array, ends: Array, good: Array) -> Array:

@@ -56,14 +56,10 @@ class LogDecoder(FormatDecoder):
         self._jobs: _Jobs = {}
 
     def decode(self, text: Text, rare: RareRows) -> Rows:
-        read = [self._reader.read(block, text) for block in text.blocks()]
-        parts = [calls for calls, _ in read if calls]
-        starts = np.concatenate([starts for _, starts in read])
-        left = np.ones(len(starts), bool)
-        for part in parts:
-            left[np.searchsorted(starts, part.columns["position"])] = False
+        parts, positions, taken = zip(*(self._reader.read(each, text) for each in text.blocks()), strict=True)
+        starts, left = np.concatenate(positions), ~np.concatenate(taken)
         irregular, messages = _parse_one_by_one(text, starts[left], rare)
-        calls = _merge([*parts, irregular])
+        calls = _merge([*filter(None, parts), irregular])
         columns = calls.columns
         chunks, offsets = text.chunks_at(starts), text.offsets_at(starts)
         left[np.searchsorted(starts, irregular.columns["position"])] = False
