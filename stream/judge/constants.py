@@ -24,17 +24,14 @@ PAYLOAD_BYTES = 1 << 20
 OVERDUE_GAPS = 3
 # A collective must run this many times less often to take over counting the steps.
 RARER = 3
-# A forward pass leaves a gap between gradient buckets. It is this many times their usual spacing, longer than
-# a dump interval can make it, and at least this part of the step. Rarer gaps are checkpoints.
-FORWARD_SPACINGS, FORWARD_US, FORWARD_SHARE = 2.3, 1_900_000, 1 / 8
-# Where no overlap shows, gaps are checkpoints unless they take most of the time, as with accumulation.
-FORWARD_SHARE_WITHOUT_OVERLAP = 0.6
+# A forward pass, with the first bucket's backward pass, takes at least this part of a step. Few pauses do.
+FORWARD_SHARE = 0.3
+# The gap that it leaves must follow the same number of buckets this often, with at most one exception.
+FORWARD_REPEATS = 3
 # In a shorter step, that gap is lost among the dumps.
-LEAST_COUNTED_STEP_US = 5_000_000
+LEAST_COUNTED_STEP_US = 3_500_000
 # The number of buckets in a step that can be counted from those gaps.
 BUCKETS = range(2, 101)
-# In a forward pass all ranks compute. With more time than this inside NCCL, they wait for a checkpoint.
-FORWARD_INSIDE_SHARE = 0.6
 # How many buckets are assumed in a step that is too short to count them.
 ASSUMED_BUCKETS = 8
 # Collectives that are closer together than this pass through several steps before anything can page.

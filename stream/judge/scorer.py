@@ -301,5 +301,5 @@ class Scorer(msgspec.Struct):
         overlapped = steps.overlaps[steps.counter]
         in_sample = launches / np.where(overlapped, constants.ASSUMED_BUCKETS, 1)
         peers = np.maximum(layout.replicas, 2.0)
-        chance: Array = peers ** -(1.0 if steps.buckets else np.minimum(in_sample, constants.HISTORY))
+        chance: Array = peers ** -(1.0 if steps.ops_in_step > 1 else np.minimum(in_sample, constants.HISTORY))
         return chance

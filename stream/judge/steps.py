@@ -9,9 +9,9 @@ import numpy as np
 
 from laterank.stream.columns import Array, Columns, Runs, changes, distinct, extend, no_ints, order_by, take
 from laterank.stream.judge import constants
+from laterank.stream.judge.forward_passes import ForwardPasses
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.past import Past
-from laterank.stream.judge.quantiles import quantile
 
 # `seen_at` and `longest_gap` count the windows that had any records, so that a pause of the job is no gap.
 _CHANNEL_STATE: dict[str, float] = dict.fromkeys(("first_us", "seen_at", "longest_gap", "windows", "ops"), 0)
@@ -36,18 +36,14 @@ class Steps(msgspec.Struct):
     # What the last choice rested on.
     revision: int = -1
     standing: Array = msgspec.field(default_factory=no_ints)
-    # Of the first GPU's counter: its recent spacings, the collective that began the latest step, and how many
-    # collectives the last few steps had. Empty while each collective is taken for a step.
-    spacings_us: list[float] = []
-    step_began: int = 0
-    buckets: list[int] = []
+    # Of the first GPU's counter.
+    forward: ForwardPasses = msgspec.field(default_factory=ForwardPasses)
     # Communicators come and go, so a new collective says nothing of the steps.
     has_forgotten: bool = False
 
     @property
     def ops_in_step(self) -> int:
-        # A step whose beginning was missed looks twice as long.
-        return min(self.buckets, default=1)
+        return self.forward.ops_in_step
 
     def observe(self, layout: Layout, rows: Columns, now_us: int, past: Past) -> tuple[Array, bool]:
         """Returns the GPUs that have a new counter, and whether earlier samples are of no more use."""
@@ -67,11 +63,12 @@ class Steps(msgspec.Struct):
         ops = self.launches()[layout.of_series["channel"]]
         were_parts = bool((ops[before] > constants.RARER * ops[self.counter[: len(before)]]).any())
         if moved[0]:
-            self.spacings_us, self.buckets, self.step_began = [], [], 0
-        known = bool(self.buckets)
-        self._find_forward_passes(layout, rows)
+            self.forward = ForwardPasses()
+        known, first = self.ops_in_step > 1, self.counter[0]
+        for row in np.flatnonzero(rows["series"] == first).tolist():
+            self.forward.add(rows, row, int(self.series["ops"][first]), self.launches_per_op(layout)[0])
         # A fault can make steps long enough to be counted. The past of the shorter ones then shows its cost.
-        found_steps = bool(self.buckets) and not known
+        found_steps = self.ops_in_step > 1 and not known
         return moved, were_parts or (found_steps and not past.holds_whole_steps(self.ops_in_step))
 
     def keep(self, series: Array, channels: Array) -> None:
@@ -143,8 +140,11 @@ class Steps(msgspec.Struct):
         may_end_steps = (state["windows"] < 2) & (age_us < constants.OVERDUE_GAPS * waited_us)
         if may_end_steps.any() and not self.has_forgotten:
             return True
-        if self.buckets:
-            return len(self.buckets) < 2
+        if self.ops_in_step > 1:
+            return False
+        since_gap = self.series["ops"][self.counter[0]] - self.forward.began_ops
+        if self.forward.may_yet_be_found(since_gap * self.launches_per_op(layout)[0]):
+            return True
         launches = self.launches()[channel]
         if has_siblings and age_us < constants.LONGEST_STEP_US:
             return bool(facts["p2p"][counter] or launches < constants.BUCKETS.stop)
@@ -209,30 +209,3 @@ class Steps(msgspec.Struct):
         # A Send or Recv shares its finish with no group, so a GPU that has nothing else counts alone.
         shared = facts["synchronous"][best]
         self.cohort = distinct(np.where(shared, channel[best], -1 - np.arange(len(best))))[1]
-
-    def _find_forward_passes(self, layout: Layout, rows: Columns) -> None:
-        """Gradient buckets pause for each forward pass, which shows the steps if they are long."""
-        for row in np.flatnonzero((rows["series"] == self.counter[0]) & (rows["lap_ops"] > 0)).tolist():
-            ops, lap_us = int(rows["lap_ops"][row]), int(rows["lap_us"][row])
-            usual_us = quantile(np.array(self.spacings_us or [lap_us]), constants.TYPICAL)
-            self.spacings_us = [*self.spacings_us[1 - constants.HISTORY :], lap_us / ops]
-            gap_us = lap_us - int(rows["last_us"][row] - rows["first_us"][row])
-            began = int(self.series["ops"][self.counter[0]]) - ops
-            buckets = began - self.step_began
-            launches = buckets * self.launches_per_op(layout)[0]
-            if launches >= constants.BUCKETS.stop:
-                self.buckets = []
-            if ops != rows["ops"][row] or gap_us < max(
-                constants.FORWARD_SPACINGS * usual_us, constants.FORWARD_US
-            ):
-                continue
-            self.step_began, step_us = began, gap_us + buckets * usual_us
-            overlaps = self.overlaps[self.counter[0]]
-            least_share = constants.FORWARD_SHARE if overlaps else constants.FORWARD_SHARE_WITHOUT_OVERLAP
-            if (
-                round(launches) in constants.BUCKETS
-                and step_us >= constants.LEAST_COUNTED_STEP_US
-                and gap_us >= least_share * step_us
-                and rows["lap_inside_us"][row] < constants.FORWARD_INSIDE_SHARE * lap_us
-            ):
-                self.buckets = [*self.buckets[-2:], buckets]
