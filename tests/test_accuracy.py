@@ -150,10 +150,17 @@ MISLEADING = {
     "a pipeline's ReduceScatters are all overwritten": Job("harmless", "old-slow", 10_000_028),
     "a long warm-up hides the culprit at first": Job("late", "env", 210_541),
     "a host's GPUs look alike while most records are lost": Job("late", "old-slow", 400_269),
+    "each long step has two buckets": Job("late", "env", 5_000_024),
+    "two replicas send buckets, and the first is slow from the start": Job("late", "env", 201_092),
+    "the tensor collectives of a host whose clock is ahead seem rare": Job("late", "env", 400_635),
+    "rare dumps look like long steps": Job("late", "defaults", 400_410),
+    "a pipeline that is quicker than its peers' waits less in Recv": Job("late", "grouped", 200_150),
 }
 UNDECIDED = {
     "overlap seems to hide all of the lateness": Job("late", "graphs", 5_000_001),
     "the ends of a pipeline seem to overlap by chance": Job("late", "old", 5_000_027),
+    "a fault changes which end of a pipeline is late": Job("late", "defaults", 400_835),
+    "the job ends in a lull between bursts": Job("bursts", "env", 9_000_008),
 }
 
 

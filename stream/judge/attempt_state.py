@@ -58,6 +58,8 @@ class AttemptState(msgspec.Struct):
     slow_transfer_share: float = 0
     # Whether the records began like those of two pipeline stages: see blind_spots.py.
     pairs_stages: bool = False
+    # The time between collectives above which the steps count as lengthened by unseen waiting; 0 if not.
+    unexplained_period_us: float = 0
     # What the store was last told: rows written in all, the jobs row, and the layout's revision.
     writes: int = 0
     written: tuple[int, str, int] | None = None
@@ -171,6 +173,8 @@ class AttemptState(msgspec.Struct):
 
     def doubt(self) -> str | None:
         """Why it cannot be called healthy at this moment, even if no data is missing."""
+        if "unseen_waiting" in self.blind_spots:
+            return BLIND_SPOTS["unseen_waiting"]
         if self.scorer.has_suspect:
             return _UNDECIDED
         return BLIND_SPOTS["no_peers"] if self.scorer.is_uneven else None

@@ -38,7 +38,9 @@ def find_waiting(layout: Layout, shares: Array) -> Waiting:
     # When the delay spreads to the peers' pipelines, the culprit is the one end that waits less than they do.
     gpu, neighbour = layout.neighbours
     np.maximum.at(by_lanes, gpu, held_up[neighbour] + np.maximum(-held_up[gpu], 0))
-    return Waiting(late, carried - likely_paid, carried - paid, np.maximum(late, by_lanes))
+    # One that waits less there, and as much more in its collectives, has only a quicker pipeline than theirs.
+    waited_for = np.maximum(late, by_lanes + np.minimum(late, 0))
+    return Waiting(late, carried - likely_paid, carried - paid, waited_for)
 
 
 def above_peers(layout: Layout, values: Array) -> Array:

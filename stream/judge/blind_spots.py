@@ -7,6 +7,7 @@ import numpy as np
 from laterank.model.blind_spots import BlindSpot
 from laterank.stream.judge import constants
 from laterank.stream.judge.attempt_state import AttemptState
+from laterank.stream.judge.scorer import BY_MATCHING
 from laterank.stream.stage_options import StageOptions
 
 
@@ -15,7 +16,8 @@ def find_blind_spots(
 ) -> list[BlindSpot]:
     """`siblings` are the job's other attempts that run at the same time."""
     layout, scorer = attempt.layout, attempt.scorer
-    if attempt.pairs_stages or not scorer.past.known:
+    # A fault changes who is late, so while the steps are longer than at first, the first finding stands.
+    if not scorer.past.known or (attempt.pairs_stages and not scorer.is_slower_than_at_first()):
         attempt.pairs_stages = _pairs_stages(attempt, options)
     has_lanes = bool(layout.of_series["p2p"].any())
     like_a_stage = attempt.pairs_stages or any(_in_lock_step(attempt, other) for other in siblings)
@@ -26,6 +28,7 @@ def find_blind_spots(
     has_gaps = not lacks_ranks or scorer.coverage().mean() < constants.WHOLE_WITH_LITTLE_LOSS
     found: dict[BlindSpot, bool] = {
         "send_recv": like_a_stage and not has_lanes,
+        "unseen_waiting": not has_lanes and _slowed_by_unseen_waiting(attempt, options),
         "missing_ranks": lacks_ranks,
         "lost_records": scorer.guesses() and has_gaps,
         "graph_replays": bool(scorer.steps.series["replays"].any()),
@@ -63,6 +66,31 @@ def _pairs_stages(attempt: AttemptState, options: StageOptions) -> bool:
     ends = counts == counts.max()
     firsts = int(ends[np.unique(facts["gpu"][pairs & late & (facts["rank"] == 0)])].sum())
     return firsts > 0 and 2 * firsts >= constants.WHOLE_HOST_SHARE * int(ends.sum())
+
+
+def _slowed_by_unseen_waiting(attempt: AttemptState, options: StageOptions) -> bool:
+    """Whether the steps have lengthened, and one GPU has become late by far too little to explain that.
+
+    An unrecorded all-to-all in each layer takes up nearly all the waiting for a slow GPU. Every GPU then
+    seems to compute for longer, and only the slow one's last layer shows as lateness.
+    """
+    scorer, span = attempt.scorer, attempt.scorer.span_samples
+    if not scorer.past.known:
+        return False
+    period_us = scorer.recent_period_us()
+    if attempt.unexplained_period_us:
+        # The past soon takes on the longer steps, so the doubt lasts until they are shorter again.
+        attempt.unexplained_period_us *= period_us > attempt.unexplained_period_us
+        return attempt.unexplained_period_us > 0
+    lengthened = 1 - scorer.past.period_us / period_us
+    if lengthened < constants.DOUBT_SCORES * options.page_score:
+        return False
+    late = float(scorer.history[BY_MATCHING, :, -span:].min(axis=1).max())
+    least = max(constants.UNUSUAL_LATENESS * scorer.past.waited, constants.FAINT_SCORES * options.page_score)
+    is_explained = scorer.latest_excess() >= constants.PART_OF_WORST * lengthened
+    if late >= least and not (is_explained or attempt.incidents.active):
+        attempt.unexplained_period_us = (scorer.past.period_us + period_us) / 2
+    return attempt.unexplained_period_us > 0
 
 
 def _in_lock_step(attempt: AttemptState, other: AttemptState) -> bool:

@@ -28,7 +28,10 @@ def _may_wait_for_host_mate(case: Suspicion) -> bool:
 
 
 def _may_be_in_first_step(case: Suspicion) -> bool:
-    return not (case.was_calm and case.is_proven) and case.scorer.is_early(case.layout, case.gpu)
+    if case.was_calm and case.is_proven:
+        # One slow step of a few buckets looks like that too.
+        return case.scorer.steps.may_count_buckets(case.layout)
+    return case.scorer.is_early(case.layout, case.gpu)
 
 
 def _writes_checkpoints(case: Suspicion) -> bool:
@@ -65,7 +68,7 @@ def _may_drift(case: Suspicion) -> bool:
     scorer, gpu, excess = case.scorer, case.gpu, case.trimmed.excess
     if case.is_proven:
         return False
-    scorer.has_suspect = True
+    scorer.suspect()
     settled = drift.settled(scorer.sample_periods_us(), scorer.steps.started_unevenly())
     if scorer.drifts or settled.sum() < constants.SAMPLES_IN_SPAN:
         return True

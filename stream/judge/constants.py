@@ -30,6 +30,8 @@ FORWARD_SHARE = 0.3
 FORWARD_REPEATS = 3
 # In a shorter step, that gap is lost among the dumps.
 LEAST_COUNTED_STEP_US = 3_500_000
+# Records that are closer together than this may all be of one dump.
+WRITING_DUMP_US = 100_000
 # The number of buckets in a step that can be counted from those gaps.
 BUCKETS = range(2, 101)
 # How many buckets are assumed in a step that is too short to count them.
@@ -151,12 +153,16 @@ PAUSE_SLOWDOWN = 4
 WHOLE_HOST_SHARE = 0.75
 # An incident stays open down to this score.
 RESOLVED_SCORES = 0.5
+# A fault that is back within this time has relapsed. A later one is news to whoever was paged.
+LONGEST_LULL_US = 600_000_000
 # A fault lasts while the last sample shows this part of its score. Less is the noise of any sample.
 LASTING_PART = 0.3
 # Stages never match exactly, and among many GPUs one is always last by chance.
 IMBALANCE_SCORES = 1.5
 # While a GPU may cost this much, its job is not called healthy, even if the GPU cannot be named.
 DOUBT_SCORES = 2
+# Lateness is more than chance from this on, if it is also so many times the past's usual wait for a GPU.
+FAINT_SCORES, UNUSUAL_LATENESS = 0.2, 4
 # In a job whose waiting could not be explained before, only this much lengthening proves a fault.
 PROOF_IN_DOUBT_SCORES = 1.5
 # For a GPU with gaps in its records, only this much lengthening proves a fault.

@@ -19,6 +19,8 @@ class ForwardPasses(msgspec.Struct):
     ops_in_step: int = 1
     # The recent times from one collective to the next.
     spacings_us: list[float] = []
+    # The least time that was seen between two dumps. A longer one is no dump interval.
+    dumps_apart_us: int = constants.LONGEST_STEP_US
     # The first collective after the latest gap, and when it was written.
     began_ops: int = 0
     began_us: int = 0
@@ -33,12 +35,15 @@ class ForwardPasses(msgspec.Struct):
             return
         usual_us = quantile(np.array(self.spacings_us or [lap_us]), constants.TYPICAL)
         self.spacings_us = [*self.spacings_us[1 - constants.HISTORY :], lap_us / ops]
+        spread_us = int(rows["last_us"][row]) - first_us
+        is_one_dump = spread_us < constants.WRITING_DUMP_US
+        self.dumps_apart_us = min(self.dumps_apart_us, lap_us if is_one_dump else spread_us)
         # The time before the window's first record, less that of the collectives whose records were lost.
-        gap_us = lap_us - (int(rows["last_us"][row]) - first_us) - (ops - int(rows["ops"][row])) * usual_us
+        gap_us = lap_us - spread_us - (ops - int(rows["ops"][row])) * usual_us
         launches = round((ops_so_far - ops - self.began_ops) * launches_per_op)
         if launches >= constants.BUCKETS.stop:
             self.ops_in_step, self.counts = 1, []
-        if not _stands_out(gap_us, usual_us / launches_per_op):
+        if not _stands_out(gap_us, max(usual_us / launches_per_op, self.dumps_apart_us)):
             return
         step_us, self.began_ops, self.began_us = first_us - self.began_us, ops_so_far - ops, first_us
         fits = (
@@ -54,8 +59,9 @@ class ForwardPasses(msgspec.Struct):
 
     def may_yet_be_found(self, launches_since_gap: float) -> bool:
         """Whether the first gaps could all be forward passes, and the next one is not overdue."""
-        return (
-            0 < len(self.counts) <= constants.FORWARD_REPEATS
+        return bool(
+            self.ops_in_step == 1
+            and 0 < len(self.counts) <= constants.FORWARD_REPEATS
             and launches_since_gap <= constants.SAME_RATE * self.counts[-1]
         )
 

@@ -2,6 +2,7 @@
 
 from functools import cache, partial
 
+import msgspec
 import numpy as np
 
 from laterank.model.incidents import Evidence, Suspect
@@ -12,6 +13,7 @@ from laterank.stream.judge.attempt_state import AttemptState
 from laterank.stream.judge.cost import Assessment
 from laterank.stream.judge.detector import Detector, Event, WindowClosed
 from laterank.stream.judge.incident_tracker import Finding
+from laterank.stream.judge.relapses import Relapses
 from laterank.stream.judge.scorer import BY_MATCHING, BY_OWN_TIME
 from laterank.stream.judge.suspicion import Suspicion, fault_samples
 from laterank.stream.stage_options import StageOptions
@@ -25,14 +27,20 @@ _ONE_OF = "late-host"
 
 
 class LateRanks(Detector):
+    # By the first GPU of each incident so far.
+    relapses: dict[int, Relapses] = msgspec.field(default_factory=dict)
+
     def review(self, attempt: AttemptState, event: Event, options: StageOptions) -> None:
         if isinstance(event, WindowClosed) and event.sampled:
-            blamed = _follow_incidents(attempt, options)
+            blamed = _follow_incidents(attempt, self.relapses, options)
             if "send_recv" not in attempt.blind_spots:
-                _open_incidents(attempt, blamed, options)
+                _open_incidents(attempt, blamed, self.relapses, options)
+            if blamed.any():
+                # The incident now tells of the fault, and no doubt should outlast it.
+                attempt.scorer.suspected_us = 0
 
 
-def _follow_incidents(attempt: AttemptState, options: StageOptions) -> Array:
+def _follow_incidents(attempt: AttemptState, relapses: dict[int, Relapses], options: StageOptions) -> Array:
     """Returns which GPUs they blame."""
     scorer, incidents, moment = attempt.scorer, attempt.incidents, attempt.moment(attempt.closed_us)
     score = scorer.gpus["score"]
@@ -52,7 +60,9 @@ def _follow_incidents(attempt: AttemptState, options: StageOptions) -> Array:
         # Once it has ended, it takes the whole paging score to begin again.
         least = options.page_score * (constants.RESOLVED_SCORES if incident.is_bad else 1)
         still_bad = worst >= least and latest >= max(least, constants.LASTING_PART * worst)
-        if incidents.follow(cause, worst, still_bad, moment, scorer.resolve_after_us(options)):
+        earlier = relapses.setdefault(gpus[0], Relapses())
+        patience_us = earlier.patience_us(scorer.resolve_after_us(options))
+        if incidents.follow(cause, worst, still_bad, moment, patience_us):
             # While the GPU recovers, keep the evidence of the fault instead of the falling score.
             # The fault began within its first sample, which therefore shows too little.
             samples = max(fault_samples(scorer, gpus[0]) - 1, scorer.span_samples)
@@ -60,10 +70,15 @@ def _follow_incidents(attempt: AttemptState, options: StageOptions) -> Array:
             if min(worst, run.score[gpus].max()) >= options.page_score and latest >= worst / 2:
                 finding = _finding(attempt, gpus, run, samples, not cause.startswith(_ONE_OF))
             incidents.refresh(cause, finding, moment)
+        elif cause not in incidents.active:
+            earlier.ended_us = incident.bad_us
+            scorer.acquit(gpus)
     return blamed
 
 
-def _open_incidents(attempt: AttemptState, blamed: Array, options: StageOptions) -> None:
+def _open_incidents(
+    attempt: AttemptState, blamed: Array, relapses: dict[int, Relapses], options: StageOptions
+) -> None:
     scorer, layout, state = attempt.scorer, attempt.layout, attempt.scorer.gpus
     suspects = np.flatnonzero(
         (state["strength"] >= 1)
@@ -93,6 +108,7 @@ def _open_incidents(attempt: AttemptState, blamed: Array, options: StageOptions)
             named = layout.gpus[gpu]
             cause = f"{'late' if names_gpus else _ONE_OF}/{named.place.host}/{named.place.pid}/{named.slot}"
             finding = _finding(attempt, gpus, case.run, case.samples, names_gpus)
+            relapses.setdefault(gpus[0], Relapses()).begin(finding.onset_us)
             attempt.incidents.open(cause, finding, attempt.moment(attempt.closed_us), gpus)
 
 

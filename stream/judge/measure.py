@@ -63,6 +63,9 @@ class Totals(msgspec.Struct):
 
     def restart(self, moved: Array) -> None:
         added = len(moved) - len(self.cut_at)
+        if added:
+            # The new GPUs' clocks may be ahead, so their records begin with steps that the others have done.
+            self.cut_at = np.minimum(self.cut_at, self.readings[0, OPS])
         self.now = np.pad(self.now, ((0, 0), (0, added)))
         self.readings = np.pad(self.readings, ((0, 0), (0, 0), (0, added)))
         self.cut_at = np.where(moved, -1, np.pad(self.cut_at, (0, added)))
@@ -107,9 +110,12 @@ class Totals(msgspec.Struct):
         amounts = np.zeros_like(self.now)
         amounts[:, gpus] = self._at(gpus, end) - self._at(gpus, own_start)
         self.cut_at[gpus] = end
-        spent = ((self.readings[1:, OPS] <= self.cut_at) | ~live).all(axis=1)
-        self.readings = self.readings[int(spent.sum()) :]
         return amounts
+
+    def drop_spent(self, live: Array) -> None:
+        """Forgets the readings that lie before every live GPU's last cut."""
+        spent = ((self.readings[1:, OPS] <= self.cut_at) | ~live | (self.cut_at < 0)).all(axis=1)
+        self.readings = self.readings[int(spent.sum()) :]
 
     def _at(self, gpus: Array, position: Array) -> Array:
         after = np.clip((self.readings[:, OPS, gpus] < position).sum(axis=0), 1, len(self.readings) - 1)

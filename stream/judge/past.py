@@ -32,9 +32,14 @@ class Past(msgspec.Struct):
         return len(self.ops) >= constants.LEAST_PAST_SAMPLES
 
     def holds_whole_steps(self, ops_in_step: int) -> bool:
-        """Whether it spans several steps of so many collectives, and took no part of them for a pause."""
-        spans_steps = sum(self.ops) >= constants.LEAST_PAST_SAMPLES * ops_in_step
-        return spans_steps and bool(without_pauses(np.array(self.wall_us), np.array(self.ops)).all())
+        """Whether it has the right pace for steps of so many collectives. It must have taken no part of them
+        for a pause, and span several of them unless its pace is even."""
+        if not self.known:
+            return False
+        wall_us, ops = np.array(self.wall_us), np.array(self.ops)
+        is_even = self.swing_us <= constants.PARTS_SWING * wall_us.mean()
+        spans_steps = ops.sum() >= constants.LEAST_PAST_SAMPLES * ops_in_step
+        return bool((is_even or spans_steps) and without_pauses(wall_us, ops).all())
 
     def learn(self, wall_us: float, ops: float, shares: Columns) -> None:
         self.wall_us = [*self.wall_us[1 - constants.PAST_SAMPLES :], wall_us]

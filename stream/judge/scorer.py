@@ -11,7 +11,7 @@ from laterank.stream.judge.cost import Assessment, assess, job_pace
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.measure import OPS, ROWS, WALL, Totals
 from laterank.stream.judge.past import Past, without_pauses
-from laterank.stream.judge.quantiles import typical_of
+from laterank.stream.judge.quantiles import quantile, typical_of
 from laterank.stream.judge.silences import Silences
 from laterank.stream.judge.steps import Steps
 from laterank.stream.stage_options import StageOptions
@@ -45,6 +45,8 @@ class Scorer(msgspec.Struct):
     # The same for Sends and Recvs: those recorded, and those that their sequence numbers show.
     lanes_seen: float = 0
     lanes_expected: float = 0
+    # GPUs without any of them, beside others that use them in every step, have lost them all.
+    sending_share: float = 1
     # The samples since a GPU last got a new counter. The waiting of the first is counted only in part.
     since_restart: int = 0
     # Whether the job has other processes, which no collective has joined to these yet.
@@ -55,8 +57,9 @@ class Scorer(msgspec.Struct):
     undecided: bool = False
     # Whether a GPU without peers now works for so much longer than others that it may be slow.
     is_uneven: bool = False
-    # Whether a GPU has passed the test and seems costly now. It may have been named or excused.
+    # Whether a GPU has lately passed the test and seemed costly, and when. It may have been named or excused.
     has_suspect: bool = False
+    suspected_us: int = 0
 
     @property
     def samples(self) -> int:
@@ -87,6 +90,7 @@ class Scorer(msgspec.Struct):
         self._count_records(layout, rows, now_us)
         rows = self._without_suspension(layout, rows)
         moved, were_parts = self.steps.observe(layout, rows, now_us, self.past)
+        self.sending_share = float(layout.sends.mean()) if self.steps.sends_in_steps(layout) else 1
         if moved.any():
             self.totals.restart(moved)
             self.since_restart = 0
@@ -107,10 +111,13 @@ class Scorer(msgspec.Struct):
         if now_us - self.cut_us < self._shortest_sample_us(options):
             return False
         behind_share = constants.NOT_WAITED_FOR if self.loses_many() else 0
-        sample = self.totals.cut(
-            self.steps.cohort, self.live(now_us, options), self.steps.ops_in_step, behind_share
-        )
-        if sample is None or not sample[WALL].any():
+        live = self.live(now_us, options)
+        sample = self.totals.cut(self.steps.cohort, live, self.steps.ops_in_step, behind_share)
+        if sample is None:
+            return False
+        if not layout.unseen_ranks or self.steps.age_us() > options.max_skew_s * 1e6:
+            self.totals.drop_spent(live)
+        if not sample[WALL].any():
             return False
         self.cut_us = now_us
         self._add_sample(layout, sample, options)
@@ -124,10 +131,25 @@ class Scorer(msgspec.Struct):
             amounts -= span[:, :, self.sample_periods_us()[-samples:].argmax()]
         return assess(layout, self.steps.cohort, amounts, self.past, page_score)
 
+    def suspect(self) -> None:
+        """Raises a doubt, which like an incident lasts through a lull."""
+        self.has_suspect, self.suspected_us = True, self.cut_us
+
+    def acquit(self, gpus: list[int]) -> None:
+        """Their lateness so far belongs to an incident that is resolved, and is no evidence for the next."""
+        self.history[BY_MATCHING : BY_OWN_TIME + 1, gpus] = 0
+
     def lengthened(self) -> Array:
         """By sample, the share of its steps by which they are longer than the past's."""
         shares: Array = 1 - self.past.period_us / self.sample_periods_us()
         return shares
+
+    def is_slower_than_at_first(self) -> bool:
+        return self.recent_period_us() > constants.WARM_UP_RATIO * self.past.first_period_us
+
+    def recent_period_us(self) -> float:
+        """The median of the last span's samples, which a pause does not move."""
+        return quantile(self.sample_periods_us()[-self.span_samples :], 0.5)
 
     def span_us(self, gpu: int, samples: int) -> float:
         return float(self.history[WALL, gpu, -samples:].sum())
@@ -150,7 +172,7 @@ class Scorer(msgspec.Struct):
         return self.whole < constants.WHOLE_WITH_LITTLE_LOSS * self.recorded
 
     def loses_lanes(self) -> bool:
-        return self.lanes_seen < constants.WHOLE_WITH_LITTLE_LOSS * self.lanes_expected
+        return self.lanes_seen * self.sending_share < constants.WHOLE_WITH_LITTLE_LOSS * self.lanes_expected
 
     def guesses(self) -> bool:
         """Whether so many records are lost that own time rests on guesses."""
@@ -218,9 +240,7 @@ class Scorer(msgspec.Struct):
         self.whole = self.whole * kept + int(rows["complete"].sum())
         p2p = layout.of_series["p2p"][series]
         self.lanes_seen = self.lanes_seen * kept + int(rows["ops"] @ p2p)
-        # GPUs without any Send or Recv, beside others that have some, have lost them all.
-        sending = max(int(layout.sends.sum()), 1) / len(layout.gpus)
-        self.lanes_expected = self.lanes_expected * kept + int(rows["expected"] @ p2p) / sending
+        self.lanes_expected = self.lanes_expected * kept + int(rows["expected"] @ p2p)
 
     def _add_sample(self, layout: Layout, sample: Array, options: StageOptions) -> None:
         past, page_score = self.past, options.page_score
@@ -264,8 +284,10 @@ class Scorer(msgspec.Struct):
         costly = seeming >= constants.DOUBT_SCORES * page_score
         costly |= np.maximum(span.excess, span.waiting.late) >= constants.SATURATED
         # Only a sample of all GPUs clears a suspect. A job's last ones lack the hosts whose clocks lag.
-        self.has_suspect &= not sample[WALL].all()
-        self.has_suspect |= bool(((strength >= 1) & costly).any())
+        if sample[WALL].all() and self.cut_us - self.suspected_us >= self.resolve_after_us(options):
+            self.has_suspect = False
+        if ((strength >= 1) & costly).any():
+            self.suspect()
 
         shares = {"own": one.own, "late": late, "excess": one.excess, "estimate": one.estimate}
         # The first sample also holds the job's warm-up.

@@ -60,12 +60,15 @@ class Steps(msgspec.Struct):
         moved = np.append(
             self.counter[: len(before)] != before, np.ones(len(self.counter) - len(before), bool)
         )
-        ops = self.launches()[layout.of_series["channel"]]
-        were_parts = bool((ops[before] > constants.RARER * ops[self.counter[: len(before)]]).any())
+        were_parts = False
+        if moved.any():
+            ops = self._frequencies(layout)
+            were_parts = bool((ops[before] > constants.RARER * ops[self.counter[: len(before)]]).any())
         if moved[0]:
             self.forward = ForwardPasses()
         known, first = self.ops_in_step > 1, self.counter[0]
-        for row in np.flatnonzero(rows["series"] == first).tolist():
+        # Sends and Recvs are no gradient buckets.
+        for row in np.flatnonzero((rows["series"] == first) & ~layout.of_series["p2p"][first]).tolist():
             self.forward.add(rows, row, int(self.series["ops"][first]), self.launches_per_op(layout)[0])
         # A fault can make steps long enough to be counted. The past of the shorter ones then shows its cost.
         found_steps = self.ops_in_step > 1 and not known
@@ -110,6 +113,12 @@ class Steps(msgspec.Struct):
         launches = self.channels["records"][channel] - self.channels["joined"][channel]
         return bool(self.channels["turns"][channel] >= constants.LEAST_IN_A_ROW * launches)
 
+    def sends_in_steps(self, layout: Layout) -> bool:
+        """Whether Send and Recv are a part of the steps, and not only of a start-up or a checkpoint."""
+        windows = self.series["windows"]
+        sending = windows[layout.of_series["p2p"]].max(initial=0)
+        return bool(sending * constants.RARER >= windows[self.counter].max())
+
     def ops_per_us(self) -> float:
         """How often the busiest collective runs."""
         return float(self.channels["ops"].max()) / max(self.age_us(), 1)
@@ -129,6 +138,11 @@ class Steps(msgspec.Struct):
             pause_us[gpus].max() == pause_us.max() > 2 * step_us
         )
 
+    def may_count_buckets(self, layout: Layout) -> bool:
+        """Whether what it counts may soon turn out to be gradient buckets, and no steps."""
+        since_gap = self.series["ops"][self.counter[0]] - self.forward.began_ops
+        return self.forward.may_yet_be_found(since_gap * self.launches_per_op(layout)[0])
+
     def may_be_in_first_step(self, layout: Layout, gpu: int, has_siblings: bool, saturated: bool) -> bool:
         """Until a step has been seen to end, one long step with many collectives looks like many steps."""
         facts, state, counter = layout.of_series, self.channels, self.counter[gpu]
@@ -142,8 +156,7 @@ class Steps(msgspec.Struct):
             return True
         if self.ops_in_step > 1:
             return False
-        since_gap = self.series["ops"][self.counter[0]] - self.forward.began_ops
-        if self.forward.may_yet_be_found(since_gap * self.launches_per_op(layout)[0]):
+        if self.may_count_buckets(layout):
             return True
         launches = self.launches()[channel]
         if has_siblings and age_us < constants.LONGEST_STEP_US:
@@ -160,7 +173,7 @@ class Steps(msgspec.Struct):
             # An attempt that was joined from parts has channels of which no record comes in this window.
             fresh = _CHANNEL_STATE | _CHANNEL_SUMS | {"first_us": now_us}
             extend(self.channels, int(layout.of_series["channel"].max()) + 1, fresh)
-            extend(self.series, len(layout.series), dict(_SERIES_STATE))
+            extend(self.series, len(layout.series), _SERIES_STATE | {"windows_before": self.windows})
         state, series = self.channels, rows["series"]
         channel = layout.of_series["channel"][series]
         # A series' first window shows who came out of the start-up last, and nothing of the steps.
@@ -186,8 +199,20 @@ class Steps(msgspec.Struct):
         state["longest_gap"][channel] = np.maximum(state["longest_gap"][channel], gap)
         state["seen_at"][channel] = self.windows
 
+    def _frequencies(self, layout: Layout) -> Array:
+        """By series: its channel's launches, had all GPUs been heard of for as long as the first.
+
+        The records of a host whose clock is ahead begin later, so its own communicators seem to run rarely.
+        """
+        gpu, channel = layout.of_series["gpu"], layout.of_series["channel"]
+        heard, longest = np.ones(len(layout.gpus)), np.ones(len(self.channels["ops"]))
+        np.maximum.at(heard, gpu, self.windows - self.series["windows_before"])
+        np.maximum.at(longest, channel, heard[gpu])
+        frequencies: Array = (self.launches() * self.windows / longest)[channel]
+        return frequencies
+
     def _choose(self, layout: Layout) -> None:
-        facts, ops = layout.of_series, np.maximum(self.launches(), 1)[layout.of_series["channel"]]
+        facts, ops = layout.of_series, np.maximum(self._frequencies(layout), 1)
         gpu, channel, old = facts["gpu"], facts["channel"], self.counter
         grade = self.standing[channel] + ~(facts["synchronous"] & (facts["nranks"] > 1)) * 8
         # Counts within a factor of about three tie, so that all members of a communicator choose alike.

@@ -64,7 +64,7 @@ def test_the_fleet_and_a_host(store, report):
     assert rows_under(fleet, "GPU-hours lost by account")[0] == ["research", "3", "25", "6", "24.0%"]
     assert rows_under(fleet, "Repeat offenders")[0][:3] == ["n1", "2", "4"]
     assert rows_under(fleet, "Repairs")[0][:3] == ["n1", "2026-03-02 10:03:00", "no"]
-    assert "Too little was seen to judge 1 job, with 10 GPU-hours" in fleet
+    assert "The records allow no verdict on 1 job, with 10 GPU-hours" in fleet
 
     logged = {"job": "c", "host": "n1", "ts": at(210)}
     put(store, "events", logged | {"kind": "address"}, logged | {"kind": "warning", "offset": 1})

@@ -95,7 +95,7 @@ def test_a_host_answers_for_its_own_faults_alone(site, url, page):
         site[0].insert(name, pa.Table.from_pylist([row | {"version": 1}], ALERT_SCHEMAS[name]))
     page.goto(f"{url}/host?host=idle")
     expect(card(page, "Drains and repairs").locator(".badge")).to_have_text(["Repaired", "Would be drained"])
-    expect(page.locator(".hero .badge")).to_have_text("Too little data")
+    expect(page.locator(".hero .badge")).to_have_text("Cannot tell")
 
 
 def test_a_switch_and_ranks_without_a_host_are_named_too(site, url, page, leave_out):

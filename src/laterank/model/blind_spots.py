@@ -4,7 +4,13 @@ from collections.abc import Iterable
 from typing import Literal
 
 BlindSpot = Literal[
-    "send_recv", "missing_ranks", "lost_records", "graph_replays", "drifting_hosts", "no_peers"
+    "send_recv",
+    "unseen_waiting",
+    "missing_ranks",
+    "lost_records",
+    "graph_replays",
+    "drifting_hosts",
+    "no_peers",
 ]
 
 CHECK_AGENTS = "Check that each node's files are collected, by a running agent."
@@ -12,6 +18,11 @@ BLIND_SPOTS: dict[str, str] = {
     "send_recv": (
         "Its Send and Recv seem not to be recorded, so waiting in a pipeline or an all-to-all looks like "
         "computation. Use the plugin of NCCL 2.30 or later, with NCCL_INSPECTOR_REQUIRE_KERNEL_TIMING=0."
+    ),
+    "unseen_waiting": (
+        "Its steps have lengthened, and one GPU is slightly late. The others may wait for that one in an "
+        "all-to-all that is not recorded. Use the plugin of NCCL 2.30 or later, with "
+        "NCCL_INSPECTOR_REQUIRE_KERNEL_TIMING=0."
     ),
     "missing_ranks": (
         "Some ranks have no scored records, or theirs stop early, so a fault there could hide, and waiting "

@@ -49,7 +49,7 @@ VERDICTS: dict[Verdict, VerdictInfo] = {
     "imbalance": VerdictInfo("Uneven workload", "The workload is uneven.", "warn", "uneven_workload"),
     "healthy": VerdictInfo("Healthy", "No GPU or link holds the others up.", "good", "none"),
     "insufficient_data": VerdictInfo(
-        "Too little data", "Too little was seen to say whether it is slow.", "neutral", "unknown"
+        "Cannot tell", "The records do not show whether it is slow.", "neutral", "unknown"
     ),
 }
 

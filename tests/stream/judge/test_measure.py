@@ -26,6 +26,16 @@ def test_a_host_whose_clock_is_ahead_is_cut_at_the_same_collective():
     assert totals.cut(COHORT, LIVE, 1, 0) is None
 
 
+def test_a_gpu_that_is_heard_of_late_is_compared_over_the_steps_that_the_others_did_before():
+    totals, live = totals_after((20, 20), (40, 40)), np.ones(3, bool)
+    totals.cut(COHORT, LIVE, 1, 0)
+    totals.restart(np.array([False, False, True]))
+    amounts = np.zeros((ROWS, 3))
+    amounts[[OPS, WALL]] = [[20], [2_000_000]]
+    totals.add(amounts, np.arange(3), np.array([60, 60, 20]), 16)
+    assert totals.cut(np.zeros(3, int), live, 1, 0)[OPS].tolist() == [20, 20, 20]
+
+
 def test_a_sample_holds_whole_steps():
     assert totals_after((6, 6)).cut(COHORT, LIVE, 8, 0) is None
     assert totals_after((6, 6), (19, 19)).cut(COHORT, LIVE, 8, 0)[OPS].tolist() == [16, 16]

@@ -1,6 +1,7 @@
 """Each verdict, its evidence and the life of its incident, on simulated jobs."""
 
 import json
+from itertools import pairwise
 
 import pytest
 
@@ -149,3 +150,35 @@ def test_rank_0s_checkpoints_are_one_imbalance_that_names_it_however_often_they_
     [incident] = simulate(batch_s=20, duration_s=max(100, 2 * every_steps), **pauses)["incidents"]
     assert (incident["verdict"], evidence(incident)["kind"]) == ("imbalance", "checkpoints")
     assert "for sim-01 pid" in incident["summary"]
+
+
+def test_a_fault_that_keeps_coming_back_pages_three_times_and_never_for_the_same_time():
+    bursts = {"factor": 2.5, "burst_s": 9, "burst_every_s": 45, "end_s": 270, "duration_s": 340}
+    pages = sorted(simulate(**SLOW_GPU | bursts, gpus=4).pages(), key=lambda page: page["opened_at"])
+    assert [page["resolution"] for page in pages] == ["recovered"] * 3
+    assert all(later["onset_at"] > earlier["ended_at"] for earlier, later in pairwise(pages))
+    # The last holds four bursts.
+    assert (pages[-1]["ended_at"] - pages[-1]["onset_at"]).total_seconds() == pytest.approx(144, abs=4)
+    assert pages[-1]["gpu_hours_lost"] == pytest.approx(4 * pages[0]["gpu_hours_lost"], rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict", "blind_spots"),
+    [("slow_gpu", "insufficient_data", ["unseen_waiting"]), ("all_slow", "healthy", [])],
+)
+def test_longer_steps_in_an_unrecorded_all_to_all_are_healthy_only_if_nobody_is_late(
+    fault, verdict, blind_spots
+):
+    spec = SLOW_GPU | {"fault": fault, "duration_s": 90, "step_s": 0.6, "jitter": 0.01}
+    views = simulate(**spec, gpus=4, experts=4, layers=2, nccl_version="2.28")
+    [job] = views["jobs"]
+    assert (job["verdict"], list(job["blind_spots"]), views.pages()) == (verdict, blind_spots, [])
+
+
+def test_a_send_between_two_ranks_at_the_start_is_no_sign_of_lost_records():
+    lines = [
+        record(rank, 0, 0, 500, nranks=8, op=op, peer=1 - rank) for rank, op in enumerate(["Send", "Recv"])
+    ]
+    lines += [record(rank, seq, seq / 4, 10_000, nranks=8) for seq in range(120) for rank in range(8)]
+    [job] = judge_frames(frame("all", lines))["jobs"]
+    assert (job["verdict"], "lost_records" in job["blind_spots"]) == ("healthy", False)

@@ -27,7 +27,7 @@ function headline({ totals }) {
   const slowed = withTone("bad");
   if (slowed)
     return ["warn", `${format.whole(slowed)} of ${format.count(totals.jobs, "job")} lost time to a fault`];
-  if (withTone("neutral") === totals.jobs) return ["neutral", "Too little data for a verdict"];
+  if (withTone("neutral") === totals.jobs) return ["neutral", "The records allow no verdict"];
   return ["good", withTone("warn") ? "No GPU or link is holding up a job" : "No job is being held up"];
 }
 

@@ -21,7 +21,7 @@ function standing(host, incidents, jobs) {
   if (!incident)
     return jobs.some(isJudged)
       ? { tone: "good", role: "Never a suspect" }
-      : { tone: "neutral", role: "Too little data" };
+      : { tone: "neutral", role: "Cannot tell" };
   const isCulprit = named.includes(incident);
   const role = `${isCulprit ? "Culprit" : "One of several suspects"} ${isOpen(incident) ? "now" : "before"}`;
   return { tone: isCulprit && isOpen(incident) ? "bad" : "warn", role, incident };

@@ -34,7 +34,7 @@ function headline(attempt) {
     late_rank: [who ?? "A GPU", keeps, " the job waiting"],
     imbalance: "The workload is uneven, and no GPU is at fault",
     healthy: isSilent(attempt) ? "Every GPU kept pace until the data stopped" : "Every GPU keeps pace",
-    insufficient_data: "Too little data for a verdict",
+    insufficient_data: "The records allow no verdict",
   };
   return headlines[verdict] ?? VERDICTS[verdict].summary;
 }
