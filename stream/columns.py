@@ -167,6 +167,11 @@ class Index(msgspec.Struct):
         self.order = np.argsort(self.keys, kind="stable")
 
 
+def nan_as_zero(values: Array) -> Array:
+    """Several times quicker on short arrays than numpy's `nan_to_num`."""
+    return np.where(np.isnan(values), 0, values)
+
+
 def extend(columns: Columns, count: int, fills: dict[str, float]) -> None:
     """Lengthens per-item state to `count` items, each new one starting at its column's fill value."""
     for name, fill in fills.items():

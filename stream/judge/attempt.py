@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from laterank.formats.limits import MAX_COMMS_PER_GPU
-from laterank.stream.columns import Array, Columns, no_ints, take
+from laterank.stream.columns import Array, Columns, nan_as_zero, no_ints, take
 from laterank.stream.job_facts import Place, Series
 from laterank.stream.judge.attempt_state import AttemptState
 from laterank.stream.judge.blind_spots import find_blind_spots
@@ -132,5 +132,5 @@ def scores_of(attempt: Attempt, rows: Columns, options: StageOptions) -> Columns
         "own_us": scorer.gpus["own"] * options.window_us * known,
         "wait_us": layout.per_gpu(rows["series"], rows["wait_us"]) * matched,
         "late_us": layout.per_gpu(rows["series"], rows["late_us"]) * matched,
-        "coverage": np.nan_to_num(scorer.coverage() * known),
+        "coverage": nan_as_zero(scorer.coverage() * known),
     }

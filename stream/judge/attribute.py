@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from laterank.stream.columns import Array
+from laterank.stream.columns import Array, nan_as_zero
 from laterank.stream.judge import constants
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.measure import CARRIED, LANES, LATE, PAID
@@ -46,7 +46,7 @@ def find_waiting(layout: Layout, shares: Array) -> Waiting:
 def above_peers(layout: Layout, values: Array) -> Array:
     """Each GPU's value less that of a typical member of its widest group; 0 if it has no peer."""
     (gpu, group, own), above = layout.widest, np.zeros(len(values))
-    if len(gpu):
+    if len(gpu) and values.any():
         above[gpu[own]] = (values[gpu] - typical_peer(group, values[gpu], layout.typical_shares))[own]
     return above
 
@@ -91,7 +91,7 @@ class _Comparison:
         gpu, group, _ = layout.groups
         self._gpu, self._count = gpu, len(own)
         typical = typical_peer(group, own[gpu], layout.typical_shares) if len(gpu) else np.zeros(0)
-        self._above = np.nan_to_num(own[gpu] - typical)
+        self._above = nan_as_zero(own[gpu] - typical)
         highest = np.zeros(len(gpu))
         np.maximum.at(highest, group, self._above)
         # The largest lead that any member of the group has.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from laterank.stream.columns import Array
+from laterank.stream.columns import Array, nan_as_zero
 from laterank.stream.judge import constants
 from laterank.stream.judge.attribute import Waiting, find_excess, find_waiting
 from laterank.stream.judge.layout import Layout
@@ -50,7 +50,7 @@ def assess(layout: Layout, cohort: Array, amounts: Array, past: Past, page_score
     excess, estimate, least = find_excess(layout, own, waiting, grown, lengthened, page_score)
 
     high = np.clip(excess, 0, 1)
-    score, low = (np.clip(_less_slack(layout, own, each), 0, 1) for each in (estimate, least))
+    score, low = np.clip(_less_slack(layout, own, np.array([estimate, least])), 0, 1)
     # Even healthy peers wait for whichever is last by chance, and a repair does not save that.
     by_chance = typical_of(shares[JITTER]) * math.sqrt(2 * math.log(len(own)))
     sure = np.where(
@@ -60,7 +60,7 @@ def assess(layout: Layout, cohort: Array, amounts: Array, past: Past, page_score
     )
     low = np.maximum(low - by_chance, 0) * sure
     # Without peers, a GPU that has always been slow cannot be told from one that has more work.
-    unexplained = np.nan_to_num(np.clip(own - np.nanmin(own), 0, 1)) * layout.lacks_peers
+    unexplained = nan_as_zero(np.clip(own - np.nanmin(own), 0, 1)) * layout.lacks_peers
     if not past.known:
         high = np.maximum(high, unexplained)
         return Assessment(own, waiting, excess, estimate, score, low, high, nothing, nothing, score)
@@ -99,6 +99,6 @@ def _less_slack(layout: Layout, own: Array, excess: Array) -> Array:
     if layout.stage.max() < 1:
         return excess
     needed = stage_own(layout, own)
-    slack = np.nan_to_num(np.nanmax(needed) - needed)
+    slack = nan_as_zero(np.nanmax(needed) - needed)
     cost: Array = excess - np.clip(excess, 0, slack) * (1 - constants.COST_WITHIN_SLACK)
     return cost

@@ -3,7 +3,7 @@
 import numpy as np
 
 from laterank.model.incidents import Evidence
-from laterank.stream.columns import Array
+from laterank.stream.columns import Array, nan_as_zero
 from laterank.stream.judge import constants
 from laterank.stream.judge.attempt_state import AttemptState
 from laterank.stream.judge.cost import stage_own
@@ -54,7 +54,7 @@ class Imbalance(Detector):
         last = int(layout.stage.max())
         if last < 1:
             return None
-        own = np.nan_to_num(stage_own(layout, scorer.gpus["own"]))
+        own = nan_as_zero(stage_own(layout, scorer.gpus["own"]))
         # A middle stage finishes early, and may wait in a collective that is too small to be recorded.
         first = own[np.abs(layout.stage).argmin()]
         unseen = (

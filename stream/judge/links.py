@@ -7,7 +7,7 @@ import numpy as np
 
 from laterank.model.incidents import Evidence, SlowTransfer, Suspect
 from laterank.model.wording import cost_range
-from laterank.stream.columns import Array, length, take
+from laterank.stream.columns import Array, length, nan_as_zero, take
 from laterank.stream.judge.attempt_state import AttemptState
 from laterank.stream.judge.constants import (
     LATENESS_EXPLAINS_SHARE,
@@ -143,7 +143,7 @@ class _Transfers:
     def _may_be_waiting(self, rows: Array, onset_us: int) -> bool:
         """Whether the shortest times may have grown because they hold waiting for a late GPU."""
         scorer = self._scorer
-        lateness = float(np.nan_to_num(scorer.gpus["score"]).max())
+        lateness = float(nan_as_zero(scorer.gpus["score"]).max())
         page_score = self._options.page_score
         lengthening = self._lengthening(onset_us, self.good_step_us(rows, onset_us))
         if (self.rated["sender"][rows] >= 0).all():

@@ -66,9 +66,11 @@ class Totals(msgspec.Struct):
         if added:
             # The new GPUs' clocks may be ahead, so their records begin with steps that the others have done.
             self.cut_at = np.minimum(self.cut_at, self.readings[0, OPS])
-        self.now = np.pad(self.now, ((0, 0), (0, added)))
-        self.readings = np.pad(self.readings, ((0, 0), (0, 0), (0, added)))
-        self.cut_at = np.where(moved, -1, np.pad(self.cut_at, (0, added)))
+        self.now, self.readings, self.cut_at = (
+            np.concatenate([each, np.zeros((*each.shape[:-1], added), each.dtype)], axis=-1)
+            for each in (self.now, self.readings, self.cut_at)
+        )
+        self.cut_at = np.where(moved, -1, self.cut_at)
 
     def add(self, amounts: Array, gpus: Array, positions: Array, most_readings: int) -> None:
         """Adds one window. `gpus` are those whose counter ran in it, and has now reached `positions`."""

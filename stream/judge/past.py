@@ -5,7 +5,7 @@ import math
 import msgspec
 import numpy as np
 
-from laterank.stream.columns import Array, Columns, extend, no_ints
+from laterank.stream.columns import Array, Columns, extend, nan_as_zero, no_ints
 from laterank.stream.judge import constants
 from laterank.stream.judge.quantiles import quantile, typical_of
 
@@ -60,7 +60,7 @@ class Past(msgspec.Struct):
                 (np.minimum(shares["estimate"], shares["late"]).max() - self.waited) / steady.sum()
             )
             for name, usual in self.usual.items():
-                usual += np.nan_to_num(shares[name] - usual) / steady.sum()
+                usual += nan_as_zero(shares[name] - usual) / steady.sum()
         was_warm_up = self.first_period_us > constants.WARM_UP_RATIO * self.period_us
         if len(self.ops) <= constants.LEAST_PAST_SAMPLES or was_warm_up:
             self.first_period_us, self.first_estimate = self.period_us, self.usual["estimate"].copy()
@@ -75,7 +75,7 @@ class Past(msgspec.Struct):
         # If a typical GPU computes for longer, the work has grown, and that is nobody's fault. If it seems to
         # compute for less, its waiting overlaps computation.
         work_ratio = max(typical_of(own / past_own) * step_ratio, 1)
-        grown = np.nan_to_num(own - past_own * work_ratio / step_ratio)
+        grown = nan_as_zero(own - past_own * work_ratio / step_ratio)
         grown -= constants.UNEVEN_GROWTH * (work_ratio - 1) * past_own / step_ratio
         return max(1 - work_ratio / step_ratio, 0), grown
 

@@ -46,7 +46,7 @@ class Paths(msgspec.Struct):
     revision: int = -1
 
     def observe(self, layout: Layout, fastest: Columns, nobody_late: bool, now_us: int) -> bool:
-        """Takes one window's fastest operations. Returns whether any of them counts."""
+        """Takes one window's fastest operations. Returns whether there is something new to rate."""
         facts = take(layout.of_series, fastest["series"])
         # If the rank that came last is missing, the shortest time still holds the wait for it.
         trusted = ~layout.across_stages[fastest["series"]] & (nobody_late and not layout.unseen_ranks)
@@ -69,6 +69,9 @@ class Paths(msgspec.Struct):
             seen, 1, KEPT_TRANSFER_WINDOWS
         )
         state["seen"][paths], state["seen_us"][paths], state["bytes"][paths] = seen + 1, now_us, rows["bytes"]
+        if state["seen"].max() < TRANSFER_MEDIAN_WINDOWS:
+            state["good_us"][paths] = now_us
+            return False
         least, typical = state["past"][paths] * HEALTHY_TRANSFER_RATIO, self._typical(paths)
         state["good_us"][paths[speed >= least]] = now_us
         # The past learns only from good windows, so that a lasting fault does not become the norm.
@@ -153,7 +156,7 @@ class Paths(msgspec.Struct):
             paths[new] = known + np.arange(len(new))
             self.index.add(keys[new])
             extend(self.state, known + len(new), _STATE)
-            self.speeds = np.pad(self.speeds, ((0, len(new)), (0, 0)))
+            self.speeds = np.vstack([self.speeds, np.zeros((len(new), KEPT_TRANSFER_WINDOWS), np.float32)])
             for name in ("series", "sender", "receiver", "size_class"):
                 self.state[name][known:] = rows[name][new]
             self.state["first_us"][known:] = self.state["good_us"][known:] = now_us

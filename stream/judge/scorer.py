@@ -214,8 +214,7 @@ class Scorer(msgspec.Struct):
     def _without_suspension(self, layout: Layout, rows: Columns) -> Columns:
         """A counter's interval that holds a suspension gets the length that its collectives took before."""
         held = self.silences.spanning(rows)
-        held = held[np.isin(rows["series"][held], self.steps.counter)]
-        if not len(held):
+        if not len(held) or not len(held := held[np.isin(rows["series"][held], self.steps.counter)]):
             return rows
         series, lap_us = rows["series"][held], rows["lap_us"].copy()
         recent = self.history[:, layout.of_series["gpu"][series], -self.span_samples :].sum(axis=2)
@@ -259,7 +258,8 @@ class Scorer(msgspec.Struct):
         )
         self._time_steps(layout, options)
 
-        span = self.assess(layout, self.span_samples * (1 + self.loses_many()), page_score)
+        samples = self.span_samples * (1 + self.loses_many())
+        span = self.assess(layout, samples, page_score) if self.samples > 1 else one
         # The very first steps show who started late, not who is slow.
         trusted = (
             self.samples >= constants.LEAST_PAST_SAMPLES or job_pace(sample)[1] >= constants.ASSUMED_BUCKETS
