@@ -163,7 +163,7 @@ class AttemptState(msgspec.Struct):
             return "Only one GPU has written records, so it has no peer to compare with."
         if "send_recv" in self.blind_spots:
             return BLIND_SPOTS["send_recv"]
-        if scorer.whole < WHOLE_FOR_HEALTHY * layout.sample * scorer.recorded:
+        if scorer.losses.fewer_whole_than(WHOLE_FOR_HEALTHY * layout.sample):
             return BLIND_SPOTS["lost_records"]
         if scorer.undecided:
             return _UNDECIDED

@@ -30,7 +30,7 @@ def find_blind_spots(
         "send_recv": like_a_stage and not has_lanes,
         "unseen_waiting": not has_lanes and _slowed_by_unseen_waiting(attempt, options),
         "missing_ranks": lacks_ranks,
-        "lost_records": scorer.guesses() and has_gaps,
+        "lost_records": scorer.losses.are_many() and has_gaps,
         "graph_replays": bool(scorer.steps.series["replays"].any()),
         "drifting_hosts": scorer.drifts,
         "no_peers": bool(layout.lacks_peers.any()),

@@ -94,12 +94,12 @@ def _may_drift(case: Suspicion) -> bool:
 
 def _may_wait_unrecorded(case: Suspicion) -> bool:
     """A victim whose waiting went unrecorded looks as late as the GPU that it waited for."""
-    if not case.scorer.guesses():
+    if not case.scorer.losses.are_many():
         return False
     rivals = np.intersect1d(case.alike(), case.layout.partners(case.gpu))
     unsure = len(rivals) > 1 and not is_whole_host(case.layout, rivals)
     # A stage's ordinary waiting in a Recv passes for own time if the plugin dropped that record.
-    unsure |= case.scorer.loses_lanes() and not case.is_proven
+    unsure |= case.scorer.losses.of_lanes() and not case.is_proven
     case.scorer.undecided |= unsure
     return unsure
 
@@ -136,7 +136,7 @@ def same_cause(case: Suspicion) -> tuple[list[int], bool]:
     gpus = case.alike()
     gpus = gpus[layout.host[gpus] == layout.host[gpu]]
     if is_whole_host(layout, gpus):
-        return [gpu, *gpus[gpus != gpu].tolist()], len(gpus) == 1 or not case.scorer.guesses()
+        return [gpu, *gpus[gpus != gpu].tolist()], len(gpus) == 1 or not case.scorer.losses.are_many()
     # Neighbouring ranks that are equally late may be waiting for one of them in an unrecorded all-to-all.
     tied = gpus[(score[gpus] >= constants.TIED * score[gpu]) & np.isin(gpus, layout.peers(gpu))]
     if len(tied) > 1 and np.ptp(tied) == len(tied) - 1 and not layout.exchanges[gpu]:

@@ -150,11 +150,13 @@ class _Transfers:
             # A lane's two ends in one window may be of different transfers, so the steps must bear it out.
             return (lengthening or 0) < max(page_score, lateness / LATENESS_EXPLAINS_SHARE)
         # So must they in a job whose waiting could not be explained, or that has a past and loses records.
-        is_unsure = scorer.undecided or (scorer.loses_many() and lengthening is not None)
+        is_unsure = scorer.undecided or (scorer.losses.of_collectives() and lengthening is not None)
         if is_unsure and (lengthening or 0) < page_score:
             return True
         # A collective's shortest time holds waiting if the late GPU's own record was lost.
-        return scorer.loses_many() and max(lateness, scorer.latest_excess()) >= self.most_cost(rows)
+        return scorer.losses.of_collectives() and max(lateness, scorer.latest_excess()) >= self.most_cost(
+            rows
+        )
 
     def good_step_us(self, rows: Array, onset_us: int) -> float:
         """How long a step took before the onset, or 0 if the transfers were never faster."""

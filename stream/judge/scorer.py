@@ -9,6 +9,7 @@ from laterank.stream.columns import Array, Columns, extend
 from laterank.stream.judge import constants, decide, measure
 from laterank.stream.judge.cost import Assessment, assess, job_pace
 from laterank.stream.judge.layout import Layout
+from laterank.stream.judge.losses import Losses
 from laterank.stream.judge.measure import OPS, ROWS, WALL, Totals
 from laterank.stream.judge.past import Past, without_pauses
 from laterank.stream.judge.quantiles import quantile, typical_of
@@ -27,6 +28,7 @@ class Scorer(msgspec.Struct):
     steps: Steps = msgspec.field(default_factory=Steps)
     totals: Totals = msgspec.field(default_factory=Totals)
     past: Past = msgspec.field(default_factory=Past)
+    losses: Losses = msgspec.field(default_factory=Losses)
     silences: Silences = msgspec.field(default_factory=Silences)
     # How much of the time since the window before was lost to a suspension.
     skipped_us: int = 0
@@ -39,14 +41,6 @@ class Scorer(msgspec.Struct):
     # How many samples make the span over which a fault must last.
     span_samples: int = 4
     cut_us: int = 0
-    # Recent counts of records in synchronous collectives: all, and those whose collective was whole.
-    recorded: float = 0
-    whole: float = 0
-    # The same for Sends and Recvs: those recorded, and those that their sequence numbers show.
-    lanes_seen: float = 0
-    lanes_expected: float = 0
-    # GPUs without any of them, beside others that use them in every step, have lost them all.
-    sending_share: float = 1
     # The samples since a GPU last got a new counter. The waiting of the first is counted only in part.
     since_restart: int = 0
     # Whether the job has other processes, which no collective has joined to these yet.
@@ -90,7 +84,7 @@ class Scorer(msgspec.Struct):
         self._count_records(layout, rows, now_us)
         rows = self._without_suspension(layout, rows)
         moved, were_parts = self.steps.observe(layout, rows, now_us, self.past)
-        self.sending_share = float(layout.sends.mean()) if self.steps.sends_in_steps(layout) else 1
+        self.losses.observe(layout, rows, self.steps.sends_in_steps(layout))
         if moved.any():
             self.totals.restart(moved)
             self.since_restart = 0
@@ -99,10 +93,8 @@ class Scorer(msgspec.Struct):
         if were_parts or self.history.shape[1] < len(moved):
             self.history = np.zeros((LOST + 1, len(moved), 0), np.float32)
             self.past, self.unproven = Past(), []
-        lossy = (
-            self.whole < constants.WHOLE_WITHOUT_LOSS * self.recorded or layout.sample < 1 or self.guesses()
-        )
-        amounts, counted = measure.window_amounts(layout, self.steps, rows, lossy)
+        lossy = self.losses.fewer_whole_than(constants.WHOLE_WITHOUT_LOSS) or self.losses.of_lanes()
+        amounts, counted = measure.window_amounts(layout, self.steps, rows, lossy or layout.sample < 1)
         series = rows["series"][counted]
         most_readings = constants.HISTORY + int((options.max_skew_s * 1e6 + self.step_us) / options.window_us)
         self.totals.add(
@@ -110,7 +102,7 @@ class Scorer(msgspec.Struct):
         )
         if now_us - self.cut_us < self._shortest_sample_us(options):
             return False
-        behind_share = constants.NOT_WAITED_FOR if self.loses_many() else 0
+        behind_share = constants.NOT_WAITED_FOR if self.losses.of_collectives() else 0
         live = self.live(now_us, options)
         sample = self.totals.cut(self.steps.cohort, live, self.steps.ops_in_step, behind_share)
         if sample is None:
@@ -168,16 +160,6 @@ class Scorer(msgspec.Struct):
         coverage: Array = self.gpus["records"] / np.maximum(self.gpus["expected"], 1e-9)
         return coverage
 
-    def loses_many(self) -> bool:
-        return self.whole < constants.WHOLE_WITH_LITTLE_LOSS * self.recorded
-
-    def loses_lanes(self) -> bool:
-        return self.lanes_seen * self.sending_share < constants.WHOLE_WITH_LITTLE_LOSS * self.lanes_expected
-
-    def guesses(self) -> bool:
-        """Whether so many records are lost that own time rests on guesses."""
-        return self.loses_many() or self.loses_lanes()
-
     def latest_excess(self) -> float:
         """The largest excess in the last sample, or infinity before there is one."""
         return float(self.history[BY_OWN_TIME, :, -1].max()) if self.samples else math.inf
@@ -234,12 +216,6 @@ class Scorer(msgspec.Struct):
         self.gpus["seen_us"][records > 0] = now_us
         for name, amounts in (("records", records), ("expected", layout.per_gpu(series, rows["expected"]))):
             self.gpus[name] = self.gpus[name] * np.where(records > 0, kept, 1) + amounts
-        matchable = layout.of_series["synchronous"][series] & (layout.of_series["nranks"][series] > 1)
-        self.recorded = self.recorded * kept + int(rows["ops"] @ matchable)
-        self.whole = self.whole * kept + int(rows["complete"].sum())
-        p2p = layout.of_series["p2p"][series]
-        self.lanes_seen = self.lanes_seen * kept + int(rows["ops"] @ p2p)
-        self.lanes_expected = self.lanes_expected * kept + int(rows["expected"] @ p2p)
 
     def _add_sample(self, layout: Layout, sample: Array, options: StageOptions) -> None:
         past, page_score = self.past, options.page_score
@@ -258,7 +234,7 @@ class Scorer(msgspec.Struct):
         )
         self._time_steps(layout, options)
 
-        samples = self.span_samples * (1 + self.loses_many())
+        samples = self.span_samples * (1 + self.losses.of_collectives())
         span = self.assess(layout, samples, page_score) if self.samples > 1 else one
         # The very first steps show who started late, not who is slow.
         trusted = (
