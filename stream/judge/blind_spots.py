@@ -19,7 +19,7 @@ def find_blind_spots(
     # A fault changes who is late, so while the steps are longer than at first, the first finding stands.
     if not scorer.past.known or (attempt.pairs_stages and not scorer.is_slower_than_at_first()):
         attempt.pairs_stages = _pairs_stages(attempt, options)
-    has_lanes = bool(layout.of_series["p2p"].any())
+    has_lanes = bool(layout.sends.any())
     like_a_stage = attempt.pairs_stages or any(_in_lock_step(attempt, other) for other in siblings)
     # A stage computes and waits outside its collectives. A benchmark of NCCL never leaves them.
     like_a_stage &= not (scorer.gpus["own"] < constants.QUEUED_OWN_SHARE).all()
@@ -69,7 +69,8 @@ def _pairs_stages(attempt: AttemptState, options: StageOptions) -> bool:
 
 
 def _slowed_by_unseen_waiting(attempt: AttemptState, options: StageOptions) -> bool:
-    """Whether the steps have lengthened, and one GPU has become late by far too little to explain that.
+    """Whether the steps have lengthened, and one GPU has become late by far too little to explain that, or
+    the GPUs always arrive so nearly together that something must line them up.
 
     An unrecorded all-to-all in each layer takes up nearly all the waiting for a slow GPU. Every GPU then
     seems to compute for longer, and only the slow one's last layer shows as lateness.
@@ -88,7 +89,9 @@ def _slowed_by_unseen_waiting(attempt: AttemptState, options: StageOptions) -> b
     late = float(scorer.history[BY_MATCHING, :, -span:].min(axis=1).max())
     least = max(constants.UNUSUAL_LATENESS * scorer.past.waited, constants.FAINT_SCORES * options.page_score)
     is_explained = scorer.latest_excess() >= constants.PART_OF_WORST * lengthened
-    if late >= least and not (is_explained or attempt.incidents.active):
+    if (late >= least or scorer.past.waited < constants.LINED_UP_SHARE) and not (
+        is_explained or attempt.incidents.active
+    ):
         attempt.unexplained_period_us = (scorer.past.period_us + period_us) / 2
     return attempt.unexplained_period_us > 0
 

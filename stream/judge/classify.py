@@ -8,6 +8,7 @@ from laterank.stream.columns import Array
 from laterank.stream.judge import constants, drift
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.measure import PAUSED, ROWS, WALL, own_by_sample
+from laterank.stream.judge.quantiles import group_quantile
 from laterank.stream.judge.scorer import LOST
 from laterank.stream.judge.suspicion import Suspicion
 
@@ -104,6 +105,19 @@ def _may_wait_unrecorded(case: Suspicion) -> bool:
     return unsure
 
 
+def _is_tied_to_other_hosts(case: Suspicion) -> bool:
+    """Whole neighbouring hosts that are equally slow may wait for one GPU in an unrecorded all-to-all."""
+    layout, score = case.layout, case.run.score
+    if layout.sends[case.gpu]:
+        return False
+    of_host = group_quantile(layout.host, score, constants.TYPICAL)
+    tied = np.abs(of_host - of_host[case.gpu]) <= constants.SAME_COST_PART * of_host[case.gpu]
+    tied, hosts = np.flatnonzero(tied), np.bincount(layout.host[tied])
+    unsure = bool(of_host[case.gpu] >= case.page_score and (hosts > 1).sum() > 1 and _are_neighbours(tied))
+    case.scorer.undecided |= unsure
+    return unsure
+
+
 # A suspect pages unless one of these holds.
 EXCUSES: tuple[Callable[[Suspicion], bool], ...] = (
     _costs_little,
@@ -112,6 +126,7 @@ EXCUSES: tuple[Callable[[Suspicion], bool], ...] = (
     _may_be_in_first_step,
     _writes_checkpoints,
     _may_wait_unrecorded,
+    _is_tied_to_other_hosts,
     _may_overlap_unseen,
     _may_drift,
 )
@@ -119,6 +134,10 @@ EXCUSES: tuple[Callable[[Suspicion], bool], ...] = (
 
 def excuse(case: Suspicion) -> str | None:
     return next((rule.__name__ for rule in EXCUSES if rule(case)), None)
+
+
+def _are_neighbours(gpus: Array) -> bool:
+    return len(gpus) > 1 and bool(np.ptp(gpus) == len(gpus) - 1)
 
 
 def is_whole_host(layout: Layout, gpus: Array) -> bool:
@@ -139,6 +158,6 @@ def same_cause(case: Suspicion) -> tuple[list[int], bool]:
         return [gpu, *gpus[gpus != gpu].tolist()], len(gpus) == 1 or not case.scorer.losses.are_many()
     # Neighbouring ranks that are equally late may be waiting for one of them in an unrecorded all-to-all.
     tied = gpus[(score[gpus] >= constants.TIED * score[gpu]) & np.isin(gpus, layout.peers(gpu))]
-    if len(tied) > 1 and np.ptp(tied) == len(tied) - 1 and not layout.exchanges[gpu]:
+    if _are_neighbours(tied) and not layout.exchanges[gpu]:
         return [gpu, *tied[tied != gpu].tolist()], False
     return [gpu], True

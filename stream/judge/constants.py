@@ -18,12 +18,12 @@ SAME_RATE = 1.5
 LONGEST_STEP_US = 180_000_000
 # Kernels are compiled and tuned in the first steps, so a job is young for this long.
 YOUNG_US = 3 * LONGEST_STEP_US
-# Smaller collectives carry a loss or a flag, and often not in every step.
-PAYLOAD_BYTES = 1 << 20
 # A collective that stays away for this many times its longest gap has stopped.
 OVERDUE_GAPS = 3
 # A collective must run this many times less often to take over counting the steps.
 RARER = 3
+# Send and Recv that come in this many times fewer windows than the steps serve a start-up or a checkpoint.
+RARE_SENDS = 8
 # A forward pass, with the first bucket's backward pass, takes at least this part of a step. Few pauses do.
 FORWARD_SHARE = 0.3
 # The gap that it leaves must follow the same number of buckets this often, with at most one exception.
@@ -34,6 +34,10 @@ LEAST_COUNTED_STEP_US = 3_500_000
 WRITING_DUMP_US = 100_000
 # The number of buckets in a step that can be counted from those gaps.
 BUCKETS = range(2, 101)
+# Their sizes show it too, once so many runs of that many have had the same bytes.
+CYCLE_REPEATS = 4
+# That is looked for in this many windows, which hold three steps of a minute.
+CYCLE_WINDOWS = 128
 # How many buckets are assumed in a step that is too short to count them.
 ASSUMED_BUCKETS = 8
 # Collectives that are closer together than this pass through several steps before anything can page.
@@ -147,6 +151,8 @@ LATE_SAMPLES_PART = 0.5
 PARTS_SWING, SWING_PART = 0.1, 0.75
 # GPUs that are tied to each other by something unrecorded differ by no more than this factor.
 TIED = 0.75
+# Whole hosts that are tied so differ by no more than this part. Hosts with faults of their own differ more.
+SAME_COST_PART = 0.1
 # A sample whose steps take this many times as long as in the past holds a pause. Few faults are as grave.
 PAUSE_SLOWDOWN = 4
 # A host is slow if this share of its GPUs are.
@@ -163,6 +169,8 @@ IMBALANCE_SCORES = 1.5
 DOUBT_SCORES = 2
 # Lateness is more than chance from this on, if it is also so many times the past's usual wait for a GPU.
 FAINT_SCORES, UNUSUAL_LATENESS = 0.2, 4
+# GPUs that compute by themselves differ by 0.1% of a step or more, so the last is waited for longer.
+LINED_UP_SHARE = 0.0005
 # In a job whose waiting could not be explained before, only this much lengthening proves a fault.
 PROOF_IN_DOUBT_SCORES = 1.5
 # For a GPU with gaps in its records, only this much lengthening proves a fault.

@@ -38,6 +38,8 @@ class Layout(msgspec.Struct, dict=True):
     revision: int = 0
     # A communicator whose size rests on a single record.
     doubted: str | None = None
+    # Whether Send and Recv are too rare to be a part of the steps. They then say nothing of the job's shape.
+    sends_are_rare: bool = False
 
     def changed(self) -> None:
         self.revision += 1
@@ -66,6 +68,11 @@ class Layout(msgspec.Struct, dict=True):
             if ends.max() > _MOST_NEIGHBOURS or any(low == high for low, high in links):
                 self.lanes[comm] = None
         if touched:
+            self.changed()
+
+    def set_sends_aside(self, are_rare: bool) -> None:
+        if are_rare != self.sends_are_rare and self.of_series["p2p"].any():
+            self.sends_are_rare = are_rare
             self.changed()
 
     def add_exchanges(self, series: Array) -> None:
@@ -131,7 +138,8 @@ class Layout(msgspec.Struct, dict=True):
         Peers are the two or more members of a communicator that are in the same pipeline stage.
         """
         facts, count = self.of_series, len(self.gpus)
-        meets = facts["synchronous"] | facts["exchange"] | (facts["p2p"] & (self.stage[facts["gpu"]] < 0))
+        sends = facts["p2p"] & self.sends[facts["gpu"]]
+        meets = facts["synchronous"] | (sends & (facts["exchange"] | (self.stage[facts["gpu"]] < 0)))
         comm, gpu = np.divmod(np.unique((facts["comm"] * count + facts["gpu"])[meets]), count)
         group = np.unique(comm * (count + 1) + self.stage[gpu] + 1, return_inverse=True)[1]
         shared = np.bincount(group)[group] > 1
@@ -232,19 +240,22 @@ class Layout(msgspec.Struct, dict=True):
             if not set.intersection(*(sharding[self.holders.get((comm, end))] for end in ends))
         ]
         stages = pipeline_stages(lanes, self.holders)
+        # Every GPU of a pipelined job is in a stage. Lanes between a few serve something else.
+        if self.sends_are_rare or 2 * len(stages) < len(self.gpus):
+            stages = {}
         return np.array([stages.get(gpu, -1) for gpu in range(len(self.gpus))])
 
     @cached_property
     def sends(self) -> Array:
-        """Whether each GPU has Send or Recv."""
+        """Whether each GPU has Send or Recv in its steps."""
         sends: Array = np.bincount(self.of_series["gpu"], self.of_series["p2p"]) > 0
-        return sends
+        return np.zeros_like(sends) if self.sends_are_rare else sends
 
     @cached_property
     def exchanges(self) -> Array:
         """Whether each GPU takes part in an all-to-all."""
         exchanges: Array = np.bincount(self.of_series["gpu"], self.of_series["exchange"]) > 0
-        return exchanges
+        return np.zeros_like(exchanges) if self.sends_are_rare else exchanges
 
     @cached_property
     def across_stages(self) -> Array:

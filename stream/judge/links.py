@@ -11,6 +11,7 @@ from laterank.stream.columns import Array, length, nan_as_zero, take
 from laterank.stream.judge.attempt_state import AttemptState
 from laterank.stream.judge.constants import (
     LATENESS_EXPLAINS_SHARE,
+    LEAST_COVERAGE,
     LINK_COST_PART,
     MOST_LISTED_TRANSFERS,
     PATH_IDLE_SAMPLES,
@@ -40,9 +41,9 @@ class Links(Detector):
         if not length(event.fastest):
             return
         scorer, incidents, moment = attempt.scorer, attempt.incidents, attempt.moment(attempt.closed_us)
-        nobody_late = (
-            scorer.live(moment.now_us, options).all() and scorer.latest_excess() < options.page_score / 2
-        )
+        is_scored = scorer.coverage().mean() >= LEAST_COVERAGE * attempt.layout.sample
+        sees_all = is_scored and scorer.live(moment.now_us, options).all()
+        nobody_late = sees_all and scorer.latest_excess() < options.page_score / 2
         if not self.paths.observe(attempt.layout, event.fastest, bool(nobody_late), moment.now_us):
             return
         self.open = {

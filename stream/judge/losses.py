@@ -17,14 +17,14 @@ class Losses(msgspec.Struct):
     # GPUs without any of them, beside others that use them in every step, have lost them all.
     sending_share: float = 1
 
-    def observe(self, layout: Layout, rows: Columns, sends_in_steps: bool) -> None:
+    def observe(self, layout: Layout, rows: Columns) -> None:
         facts, series, kept = layout.of_series, rows["series"], 1 - constants.COUNT_FADING
         matchable, p2p = facts["synchronous"][series] & (facts["nranks"][series] > 1), facts["p2p"][series]
         self.recorded = self.recorded * kept + int(rows["ops"] @ matchable)
         self.whole = self.whole * kept + int(rows["complete"].sum())
         self.lanes_seen = self.lanes_seen * kept + int(rows["ops"] @ p2p)
         self.lanes_expected = self.lanes_expected * kept + int(rows["expected"] @ p2p)
-        self.sending_share = float(layout.sends.mean()) if sends_in_steps else 1
+        self.sending_share = float(layout.sends.mean()) or 1
 
     def fewer_whole_than(self, share: float) -> bool:
         """Whether less than this share of the collectives have the records of all their ranks."""

@@ -84,7 +84,8 @@ class Scorer(msgspec.Struct):
         self._count_records(layout, rows, now_us)
         rows = self._without_suspension(layout, rows)
         moved, were_parts = self.steps.observe(layout, rows, now_us, self.past)
-        self.losses.observe(layout, rows, self.steps.sends_in_steps(layout))
+        layout.set_sends_aside(not self.steps.sends_in_steps(layout))
+        self.losses.observe(layout, rows)
         if moved.any():
             self.totals.restart(moved)
             self.since_restart = 0

@@ -7,11 +7,13 @@ The best counter is the gradient exchange, or a collective between pipeline stag
 import msgspec
 import numpy as np
 
+from laterank.model.defaults import PAYLOAD_BYTES
 from laterank.stream.columns import Array, Columns, Runs, changes, distinct, extend, no_ints, order_by, take
 from laterank.stream.judge import constants
 from laterank.stream.judge.forward_passes import ForwardPasses
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.past import Past
+from laterank.stream.judge.size_cycle import SizeCycle
 
 # `seen_at` and `longest_gap` count the windows that had any records, so that a pause of the job is no gap.
 _CHANNEL_STATE: dict[str, float] = dict.fromkeys(("first_us", "seen_at", "longest_gap", "windows", "ops"), 0)
@@ -38,20 +40,18 @@ class Steps(msgspec.Struct):
     standing: Array = msgspec.field(default_factory=no_ints)
     # Of the first GPU's counter.
     forward: ForwardPasses = msgspec.field(default_factory=ForwardPasses)
+    sizes: SizeCycle = msgspec.field(default_factory=SizeCycle)
+    # How many of its collectives make a step. 1 while each is taken for a step.
+    ops_in_step: int = 1
     # Communicators come and go, so a new collective says nothing of the steps.
     has_forgotten: bool = False
-
-    @property
-    def ops_in_step(self) -> int:
-        return self.forward.ops_in_step
 
     def observe(self, layout: Layout, rows: Columns, now_us: int, past: Past) -> tuple[Array, bool]:
         """Returns the GPUs that have a new counter, and whether earlier samples are of no more use."""
         self._count(layout, rows, now_us)
-        self._find_overlap(layout)
         state, before = self.channels, self.counter
         overdue = self.windows - state["seen_at"] > constants.OVERDUE_GAPS * state["longest_gap"]
-        small = state["bytes"] < state["records"] * constants.PAYLOAD_BYTES
+        small = state["bytes"] < state["records"] * PAYLOAD_BYTES
         # Lower is better, and each term outweighs all that follow it.
         standing = overdue * 16 + (state["windows"] < 2) * 4 + small * 2
         if self.revision != layout.revision or not np.array_equal(standing, self.standing):
@@ -65,11 +65,10 @@ class Steps(msgspec.Struct):
             ops = self._frequencies(layout)
             were_parts = bool((ops[before] > constants.RARER * ops[self.counter[: len(before)]]).any())
         if moved[0]:
-            self.forward = ForwardPasses()
-        known, first = self.ops_in_step > 1, self.counter[0]
-        # Sends and Recvs are no gradient buckets.
-        for row in np.flatnonzero((rows["series"] == first) & ~layout.of_series["p2p"][first]).tolist():
-            self.forward.add(rows, row, int(self.series["ops"][first]), self.launches_per_op(layout)[0])
+            self.forward, self.sizes, self.ops_in_step = ForwardPasses(), SizeCycle(), 1
+        known = self.ops_in_step > 1
+        self._count_buckets(layout, rows)
+        self._find_overlap(layout)
         # A fault can make steps long enough to be counted. The past of the shorter ones then shows its cost.
         found_steps = self.ops_in_step > 1 and not known
         return moved, were_parts or (found_steps and not past.holds_whole_steps(self.ops_in_step))
@@ -79,6 +78,24 @@ class Steps(msgspec.Struct):
         self.series, self.overlaps = take(self.series, series), self.overlaps[series]
         self.channels, self.standing = take(self.channels, channels), self.standing[channels]
         self.counter, self.has_forgotten = (np.cumsum(series) - 1)[self.counter], True
+
+    def _count_buckets(self, layout: Layout, rows: Columns) -> None:
+        first = self.counter[0]
+        found = np.flatnonzero(rows["series"] == first)
+        # Sends and Recvs are no gradient buckets.
+        if not len(found) or layout.of_series["p2p"][first]:
+            return
+        row, ops_so_far = int(found[0]), int(self.series["ops"][first])
+        self.forward.add(rows, row, ops_so_far, self.launches_per_op(layout)[0])
+        if rows["ops"][row] < rows["lap_ops"][row] or rows["joined"][row]:
+            self.sizes.skip()
+        else:
+            self.sizes.add(int(rows["ops"][row]), int(rows["bytes"][row]), bool(rows["uneven"][row]))
+        by_gaps, by_sizes = self.forward.ops_in_step, self.sizes.ops
+        cycle_us = by_sizes * self.age_us() / ops_so_far
+        is_long = constants.LEAST_COUNTED_STEP_US <= cycle_us <= constants.LONGEST_STEP_US
+        # A loss that is reduced only in every tenth step makes a cycle that is no whole number of steps.
+        self.ops_in_step = by_sizes if is_long and by_sizes > 1 and by_sizes % by_gaps == 0 else by_gaps
 
     def _find_overlap(self, layout: Layout) -> None:
         facts, state = layout.of_series, self.channels
@@ -91,6 +108,9 @@ class Steps(msgspec.Struct):
         # A GPU that is very late hides the overlap, so what was once certain is remembered.
         state["overlapped"] |= surplus[comm] > 2
         self.overlaps = np.asarray(state["overlapped"] | (surplus[comm] > 1))[facts["channel"]]
+        if self.sizes.has_buckets:
+            # Gradients are cut into buckets so that they can travel during the backward pass.
+            self.overlaps |= facts["comm"] == facts["comm"][self.counter[0]]
 
     def launch_shares(self) -> Array:
         """By channel: less than 1 if its collectives are launched in groups."""
@@ -117,7 +137,7 @@ class Steps(msgspec.Struct):
         """Whether Send and Recv are a part of the steps, and not only of a start-up or a checkpoint."""
         windows = self.series["windows"]
         sending = windows[layout.of_series["p2p"]].max(initial=0)
-        return bool(sending * constants.RARER >= windows[self.counter].max())
+        return bool(sending * constants.RARE_SENDS >= windows[self.counter].max())
 
     def ops_per_us(self) -> float:
         """How often the busiest collective runs."""
@@ -140,8 +160,13 @@ class Steps(msgspec.Struct):
 
     def may_count_buckets(self, layout: Layout) -> bool:
         """Whether what it counts may soon turn out to be gradient buckets, and no steps."""
-        since_gap = self.series["ops"][self.counter[0]] - self.forward.began_ops
-        return self.forward.may_yet_be_found(since_gap * self.launches_per_op(layout)[0])
+        ops, launches_per_op = int(self.series["ops"][self.counter[0]]), self.launches_per_op(layout)[0]
+        if self.ops_in_step > 1:
+            return False
+        is_quick = self.age_us() < ops * launches_per_op * constants.QUICK_US
+        if self.sizes.may_yet_be_found() and not is_quick and ops < 2 * constants.BUCKETS.stop:
+            return self.age_us() <= constants.YOUNG_US
+        return self.forward.may_yet_be_found((ops - self.forward.began_ops) * launches_per_op)
 
     def may_be_in_first_step(self, layout: Layout, gpu: int, has_siblings: bool, saturated: bool) -> bool:
         """Until a step has been seen to end, one long step with many collectives looks like many steps."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from laterank.stream.columns import Array, Columns, Runs, changes, distinct, order_by, take
+from laterank.stream.columns import Array, Columns, Runs, changes, distinct, grouped, order_by, take
 
 # What matching adds to a series' window. `matched` counts its records that met at least one peer's.
 SUMS = (
@@ -12,7 +12,7 @@ SUMS = (
 # Graph replays share a sequence number, so each rank's nth replay is taken for the same collective.
 _COLLECTIVE = ("lane", "seq", "replay")
 # What an earlier release does not say of a record: see laterank.stream.window.launches.
-_UNKNOWN_LAUNCH = {"replay": 0, "joined": False, "before_us": -1, "earlier_us": -1}
+_UNKNOWN_LAUNCH = {"replay": 0, "joined": False, "before_us": -1, "earlier_us": -1, "bytes": 0}
 # A rank that is this late for one collective has paused, as for a checkpoint.
 _PAUSE_US = 1_200_000
 # With two gradient buckets, a slow GPU's lateness drops to about two thirds as a new step begins.
@@ -40,6 +40,19 @@ def block_of(records: Columns) -> Array:
     position = records["seq"] + records["replay"]
     block: Array = position // np.where(records["nranks"] >= _MANY_RANKS, _SHORT_BLOCK, _BLOCK)
     return block
+
+
+def _paid_at_one_bucket(rows: Columns, cells: Runs) -> Array:
+    """A lag is paid for once in a step, but also seems to drop at each bucket that was queued behind another.
+
+    A bucket is known by its size, so only the size at which the lateness dropped most counts.
+    """
+    buckets, runs = grouped(
+        {"cell": cells.numbers(), "bytes": rows["bytes"], "us": rows["paid_us"]}, "cell", "bytes"
+    )
+    paid_us, of_cell = runs.sum(buckets["us"]), Runs(changes(buckets["cell"][runs.starts]))
+    most_us, least_us = of_cell.max(paid_us), of_cell.min(paid_us)
+    return np.where(most_us >= -least_us, most_us, least_us)
 
 
 class Collectives:
@@ -75,6 +88,7 @@ class Collectives:
             "member": self.records["member"],
             "series": self.records["series"],
             "window": self.records["ts"] // self._window_us * self._window_us,
+            "bytes": self.records["bytes"],
             "complete": runs.spread(self.complete),
             "wait_us": exec_us - runs.spread(runs.min(exec_us)),
             "late_us": runs.spread(runs.max(exec_us)) - exec_us,
@@ -85,7 +99,10 @@ class Collectives:
         rows = take(rows, chosen[order_by(rows["member"][chosen], rows["window"][chosen] // self._window_us)])
         cells = Runs(changes(rows["member"], rows["window"]))
         keys = take({"series": rows.pop("series"), "window": rows.pop("window")}, cells.starts)
-        return keys | {name: cells.sizes if name == "matched" else cells.sum(rows[name]) for name in SUMS}
+        sums = {name: cells.sizes if name == "matched" else cells.sum(rows[name]) for name in SUMS}
+        if (cells.min(rows["bytes"]) < cells.max(rows["bytes"])).any():
+            sums["paid_us"] = _paid_at_one_bucket(rows, cells)
+        return keys | sums
 
     def _launch_lateness(self, behind_us: Array, others: Array) -> Columns:
         """From verbose records: the lateness that was traced, and the part that the CPU caused."""

@@ -38,7 +38,7 @@ from laterank.stream.window.summaries import summarise
 _LONGEST_US = 2**36
 # A job with more series than its GPUs should have keeps idle ones only this long.
 _SERIES_PER_COMM, _CROWDED_IDLE_US = 4, 60_000_000
-_MATCHED = ("series", "seq", "ts", "exec_us", "queue_us", "cpu_timed")
+_MATCHED = ("series", "seq", "ts", "exec_us", "bytes", "queue_us", "cpu_timed")
 # Gives the bus id, if it is known, of a job, host, pid, communicator and rank.
 GpuLookup = Callable[[str, str, int, str, int], str | None]
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from laterank.formats.limits import LONGEST_PAUSE_US
+from laterank.model.defaults import PAYLOAD_BYTES
 from laterank.stream.columns import Array, Columns, Runs, changes, order_by, take
 from laterank.stream.window.launches import CPU_TIMING_ERROR_US
 from laterank.stream.window.nccl_time import SAME_PASS_US, overlap_us, p2p_inside_us, without_self_lanes
@@ -18,7 +19,11 @@ _OVERWRITTEN_GAP = 32
 def with_all_columns(rows: Columns) -> Columns:
     """Fills in the columns of a window's rows that an earlier release did not save or send."""
     zeros = np.zeros_like(rows["window"])
-    return dict.fromkeys(("joined", "replays", "overwritten"), zeros) | {"exchange": zeros > 0} | rows
+    return (
+        dict.fromkeys(("joined", "replays", "overwritten"), zeros)
+        | dict.fromkeys(("exchange", "uneven"), zeros > 0)
+        | rows
+    )
 
 
 def summarise(records: Columns, series_table: SeriesTable, window_us: int) -> tuple[Columns, Columns]:
@@ -35,13 +40,13 @@ def summarise(records: Columns, series_table: SeriesTable, window_us: int) -> tu
     interval_totals = _running_totals(records, series_table, cells, expected, inside_us, window_us)
 
     sorted_us = exec_us[order_by(cells.numbers(), exec_us)]
-    numbers = series[cells.starts]
+    numbers, size = series[cells.starts], records["bytes"]
     rows = {
         "series": series_table.index.keys[numbers],
         "window": window[cells.starts],
         "ops": cells.sizes,
         "expected": cells.sum(expected),
-        "bytes": cells.sum(records["bytes"]),
+        "bytes": cells.sum(size),
         "joined": cells.sum(records["joined"]),
         "exec_us": cells.sum(exec_us),
         "inside_us": cells.sum(inside_us),
@@ -53,6 +58,7 @@ def summarise(records: Columns, series_table: SeriesTable, window_us: int) -> tu
         "replays": cells.sum(replayed),
         "overwritten": cells.sum((expected - 1) * (expected > _OVERWRITTEN_GAP)),
         "exchange": cells.max(exchange),
+        "uneven": cells.max((size >= PAYLOAD_BYTES) & (size < cells.spread(cells.max(size)))),
     }
 
     # The `lap_` columns cover the interval from a series' last record in its previous window to its last in

@@ -13,6 +13,9 @@ BlindSpot = Literal[
     "no_peers",
 ]
 
+# No setting of the plugin mends these.
+BEYOND_SETTINGS = {"graph_replays", "drifting_hosts", "no_peers"}
+
 CHECK_AGENTS = "Check that each node's files are collected, by a running agent."
 BLIND_SPOTS: dict[str, str] = {
     "send_recv": (
@@ -20,7 +23,7 @@ BLIND_SPOTS: dict[str, str] = {
         "computation. Use the plugin of NCCL 2.30 or later, with NCCL_INSPECTOR_REQUIRE_KERNEL_TIMING=0."
     ),
     "unseen_waiting": (
-        "Its steps have lengthened, and one GPU is slightly late. The others may wait for that one in an "
+        "Its steps have lengthened. Either the work has grown, or its GPUs wait for a slow one in an "
         "all-to-all that is not recorded. Use the plugin of NCCL 2.30 or later, with "
         "NCCL_INSPECTOR_REQUIRE_KERNEL_TIMING=0."
     ),
@@ -37,8 +40,9 @@ BLIND_SPOTS: dict[str, str] = {
         "No setting mends that; the ring sizes of `laterank env` make a loss unlikely."
     ),
     "drifting_hosts": (
-        "Its hosts drift apart, as CPUs do that run ahead of their GPUs. That waiting is free, so only a GPU "
-        "that lengthens the steps is paged. For one slow from the start, use `laterank diagnose --against`."
+        "Its GPUs keep each other waiting by changing amounts while the steps keep their pace, as when CPUs "
+        "run ahead. So only a GPU that lengthens the steps is paged. For one that was slow from the start, "
+        "use `laterank diagnose --against`."
     ),
     "no_peers": (
         "Some GPUs have no peer that does the same work, so one that was slow from the start looks like an "

@@ -6,3 +6,5 @@ STORE_MARKER = "laterank-store"
 PAGE_SCORE = 0.05
 # Below this share of its expected bandwidth, a transfer is slow.
 SLOW_TRANSFER_RATIO = 0.75
+# Smaller collectives carry a loss or a flag, and often not in every step.
+PAYLOAD_BYTES = 1 << 20

@@ -182,3 +182,8 @@ def test_a_send_between_two_ranks_at_the_start_is_no_sign_of_lost_records():
     lines += [record(rank, seq, seq / 4, 10_000, nranks=8) for seq in range(120) for rank in range(8)]
     [job] = judge_frames(frame("all", lines))["jobs"]
     assert (job["verdict"], "lost_records" in job["blind_spots"]) == ("healthy", False)
+
+
+def test_two_hosts_that_an_unrecorded_all_to_all_ties_are_not_named():
+    views = simulate(**SLOW_GPU, gpus=32, experts=16, layers=2, culprits=[11], nccl_version="2.28")
+    assert ([job["verdict"] for job in views["jobs"]], views.pages()) == (["insufficient_data"], [])

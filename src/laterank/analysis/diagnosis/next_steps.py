@@ -8,6 +8,7 @@ from laterank.analysis.baselines.plan import FOLDER, Launch, Launcher, plan_pair
 from laterank.analysis.diagnosis.case import Case
 from laterank.analysis.diagnosis.hang_advice import first_node, hang_steps
 from laterank.analysis.diagnosis.result import NextStep
+from laterank.model.blind_spots import BEYOND_SETTINGS
 from laterank.model.wording import shell, ssh
 
 _MAX_TEST_LINES = 3
@@ -97,6 +98,11 @@ class Advisor:
             if event.detail["cause"] == "too_short":
                 purpose = "See which GPUs the plugin could not time, and by which method"
                 return _step(purpose, self._laterank("sql", _UNTIMED, f"--param=job={case.attempt.job}"))
+        blind_spots = set(case.attempt.blind_spots)
+        if case.attempt.step_us and case.attempt.gpus > 1 and blind_spots <= BEYOND_SETTINGS:
+            job = case.attempt.job
+            words = [*self._store_flags, "--against=GOOD_JOB", *(["--"] if job.startswith("-") else []), job]
+            return _step("Compare it with a good run of the same work", shell("laterank", "diagnose", *words))
         return _step("Print the settings for the job's next start", "laterank env")
 
     def _on_node(self) -> Iterator[NextStep]:
