@@ -45,9 +45,9 @@ ANSWERS = {
     "hard-jobs/warmup-op-called-slower": Answer("healthy"),
     "hard-jobs/ring-overwrite-called-slower": Answer("healthy", own_share=0.68),
     "hard-jobs/late-channel": Answer(own_share=1 - 99 / 200),
-    "inspector/two-ranks": Answer(),
-    "inspector/lossy-sweep": Answer(),
-    "inspector/three-jobs-one-folder": Answer(),
+    "inspector/two-ranks": Answer("healthy"),
+    "inspector/lossy-sweep": Answer("healthy"),
+    "inspector/three-jobs-one-folder": Answer("healthy"),
 }
 
 

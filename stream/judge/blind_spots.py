@@ -19,16 +19,15 @@ def find_blind_spots(
     # A fault changes who is late, so while the steps are longer than at first, the first finding stands.
     if not scorer.past.known or (attempt.pairs_stages and not scorer.is_slower_than_at_first()):
         attempt.pairs_stages = _pairs_stages(attempt, options)
-    has_lanes = bool(layout.sends.any())
     like_a_stage = attempt.pairs_stages or any(_in_lock_step(attempt, other) for other in siblings)
-    # A stage computes and waits outside its collectives. A benchmark of NCCL never leaves them.
-    like_a_stage &= not (scorer.gpus["own"] < constants.QUEUED_OWN_SHARE).all()
+    # Unrecorded waiting passes for own time, of which a benchmark of NCCL itself has none.
+    may_hide_lanes = not (layout.sends.any() or (scorer.gpus["own"] < constants.QUEUED_OWN_SHARE).all())
     lacks_ranks = bool(layout.unseen_ranks or attempt.absent_gpus)
     # An absent rank leaves every collective incomplete, though the plugin may have lost nothing.
     has_gaps = not lacks_ranks or scorer.coverage().mean() < constants.WHOLE_WITH_LITTLE_LOSS
     found: dict[BlindSpot, bool] = {
-        "send_recv": like_a_stage and not has_lanes,
-        "unseen_waiting": not has_lanes and _slowed_by_unseen_waiting(attempt, options),
+        "send_recv": may_hide_lanes and like_a_stage,
+        "unseen_waiting": may_hide_lanes and _slowed_by_unseen_waiting(attempt, options),
         "missing_ranks": lacks_ranks,
         "lost_records": scorer.losses.are_many() and has_gaps,
         "graph_replays": bool(scorer.steps.series["replays"].any()),
