@@ -76,6 +76,7 @@ def _slowed_by_unseen_waiting(attempt: AttemptState, options: StageOptions) -> b
     """
     scorer, span = attempt.scorer, attempt.scorer.span_samples
     if not scorer.past.known:
+        attempt.unexplained_period_us = 0
         return False
     period_us = scorer.recent_period_us()
     if attempt.unexplained_period_us:
@@ -87,10 +88,10 @@ def _slowed_by_unseen_waiting(attempt: AttemptState, options: StageOptions) -> b
         return False
     late = float(scorer.history[BY_MATCHING, :, -span:].min(axis=1).max())
     least = max(constants.UNUSUAL_LATENESS * scorer.past.waited, constants.FAINT_SCORES * options.page_score)
-    is_explained = scorer.latest_excess() >= constants.PART_OF_WORST * lengthened
-    if (late >= least or scorer.past.waited < constants.LINED_UP_SHARE) and not (
-        is_explained or attempt.incidents.active
-    ):
+    # No waiting at all means that none was measured.
+    are_lined_up = 0 < scorer.past.waited < constants.LINED_UP_SHARE
+    is_explained = attempt.incidents.active or scorer.latest_excess() >= constants.PART_OF_WORST * lengthened
+    if (late >= least or are_lined_up) and not is_explained:
         attempt.unexplained_period_us = (scorer.past.period_us + period_us) / 2
     return attempt.unexplained_period_us > 0
 

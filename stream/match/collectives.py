@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from laterank.stream.columns import Array, Columns, Runs, changes, distinct, grouped, order_by, take
+from laterank.stream.columns import Array, Columns, Runs, changes, distinct, order_by, take
 
 # What matching adds to a series' window. `matched` counts its records that met at least one peer's.
 SUMS = (
@@ -42,19 +42,6 @@ def block_of(records: Columns) -> Array:
     return block
 
 
-def _paid_at_one_bucket(rows: Columns, cells: Runs) -> Array:
-    """A lag is paid for once in a step, but also seems to drop at each bucket that was queued behind another.
-
-    A bucket is known by its size, so only the size at which the lateness dropped most counts.
-    """
-    buckets, runs = grouped(
-        {"cell": cells.numbers(), "bytes": rows["bytes"], "us": rows["paid_us"]}, "cell", "bytes"
-    )
-    paid_us, of_cell = runs.sum(buckets["us"]), Runs(changes(buckets["cell"][runs.starts]))
-    most_us, least_us = of_cell.max(paid_us), of_cell.min(paid_us)
-    return np.where(most_us >= -least_us, most_us, least_us)
-
-
 class Collectives:
     """Records in order of collective, each with the window of its earliest record."""
 
@@ -88,7 +75,6 @@ class Collectives:
             "member": self.records["member"],
             "series": self.records["series"],
             "window": self.records["ts"] // self._window_us * self._window_us,
-            "bytes": self.records["bytes"],
             "complete": runs.spread(self.complete),
             "wait_us": exec_us - runs.spread(runs.min(exec_us)),
             "late_us": runs.spread(runs.max(exec_us)) - exec_us,
@@ -96,13 +82,29 @@ class Collectives:
             "pause_us": behind_us * (behind_us >= _PAUSE_US),
         }
         rows |= self._launch_lateness(behind_us, others) | self._carry_over(behind_us)
+        rows["paid_us"] = self._at_one_bucket(rows["paid_us"])
         rows = take(rows, chosen[order_by(rows["member"][chosen], rows["window"][chosen] // self._window_us)])
         cells = Runs(changes(rows["member"], rows["window"]))
         keys = take({"series": rows.pop("series"), "window": rows.pop("window")}, cells.starts)
-        sums = {name: cells.sizes if name == "matched" else cells.sum(rows[name]) for name in SUMS}
-        if (cells.min(rows["bytes"]) < cells.max(rows["bytes"])).any():
-            sums["paid_us"] = _paid_at_one_bucket(rows, cells)
-        return keys | sums
+        return keys | {name: cells.sizes if name == "matched" else cells.sum(rows[name]) for name in SUMS}
+
+    def _at_one_bucket(self, paid_us: Array) -> Array:
+        """A lag is paid for once in a step, but also seems to drop at each bucket that had to queue.
+
+        A bucket is known by its size, so only the size at which a rank's lateness dropped most counts. That
+        is decided for each block and window, so that neither partitions nor batches change the result.
+        """
+        records = self.records
+        if changes(records["lane"], records["bytes"]).sum() == changes(records["lane"]).sum():
+            return paid_us
+        part = records["member"], block_of(records), self.runs.spread(self.window) // self._window_us
+        order = order_by(*part, records["bytes"])
+        part_starts = changes(*(key[order] for key in part))
+        buckets = Runs(part_starts | changes(records["bytes"][order]))
+        drop_us, parts = np.abs(buckets.sum(paid_us[order])), Runs(part_starts[buckets.starts])
+        counts = np.empty(len(order), bool)
+        counts[order] = buckets.spread(drop_us == parts.spread(parts.max(drop_us)))
+        return np.where(counts, paid_us, 0)
 
     def _launch_lateness(self, behind_us: Array, others: Array) -> Columns:
         """From verbose records: the lateness that was traced, and the part that the CPU caused."""

@@ -28,7 +28,8 @@ def ddp_job(step_s, steps, *, microbatches=1, slower=1.0, slow_steps=(), after_s
         now_s += work.sum() * (3 * microbatches - 2) * speeds * rng.normal(1, 0.002, _RANKS)
         for layer in range(_LAYERS):
             now_s += 2 * work[layer] * speeds * rng.normal(1, 0.01, _RANKS)
-            now_s[:] = now_s.max() if lined_up else now_s
+            if lined_up:
+                now_s = now_s.max() + rng.uniform(0, 20e-6, _RANKS)
             started_s = np.maximum(now_s, sent_s)
             sent_s = started_s.max() + 0.02 * step_s * sizes[layer] / sizes.sum()
             done.append((sent_s, sent_s - started_s, sizes[layer]))
