@@ -190,9 +190,11 @@ class Tailer:
     def _slice_bytes(self, job: Job, file: LogFile) -> int:
         share_bytes = max(_STEP_BYTES // len(job.files), _MIN_SLICE_BYTES)
         slice_bytes = min(share_bytes, _MAX_SLICE_BYTES, self._poll_bytes // 2)
+        if file.opened:
+            return slice_bytes
         # A short first read finds where a file's times begin. A small file is not worth two reads.
         is_small = file.source.size_bytes < _MIN_SLICE_BYTES <= slice_bytes
-        return slice_bytes if file.opened else _MIN_SLICE_BYTES if is_small else _FIRST_SLICE_BYTES
+        return _MIN_SLICE_BYTES if is_small else _FIRST_SLICE_BYTES
 
     def _scan(self, now_s: float) -> None:
         self._scanned_s = now_s

@@ -81,7 +81,8 @@ def _slowed_by_unseen_waiting(attempt: AttemptState, options: StageOptions) -> b
     period_us = scorer.recent_period_us()
     if attempt.unexplained_period_us:
         # The past soon takes on the longer steps, so the doubt lasts until they are shorter again.
-        attempt.unexplained_period_us *= period_us > attempt.unexplained_period_us
+        if period_us <= attempt.unexplained_period_us:
+            attempt.unexplained_period_us = 0
         return attempt.unexplained_period_us > 0
     lengthened = 1 - scorer.past.period_us / period_us
     if lengthened < constants.DOUBT_SCORES * options.page_score:

@@ -24,10 +24,13 @@ OVERDUE_GAPS = 3
 RARER = 3
 # Send and Recv that come in this many times fewer windows than the steps serve a start-up or a checkpoint.
 RARE_SENDS = 8
+# A gap between gradient buckets is at least this many times their usual spacing.
+GAP_SPACINGS = 1.5
 # A forward pass, with the first bucket's backward pass, takes at least this part of a step. Few pauses do.
 FORWARD_SHARE = 0.3
 # The gap that it leaves must follow the same number of buckets this often, with at most one exception.
-FORWARD_REPEATS = 3
+# The next gap is overdue after this many times that number.
+FORWARD_REPEATS, FORWARD_OVERDUE = 3, 1.5
 # In a shorter step, that gap is lost among the dumps.
 LEAST_COUNTED_STEP_US = 3_500_000
 # Records that are closer together than this may all be of one dump.
@@ -161,6 +164,8 @@ WHOLE_HOST_SHARE = 0.75
 RESOLVED_SCORES = 0.5
 # A fault that is back within this time has relapsed. A later one is news to whoever was paged.
 LONGEST_LULL_US = 600_000_000
+# The next lull of such a fault may be this many times as long as those before.
+LULL_MARGIN = 1.5
 # A fault lasts while the last sample shows this part of its score. Less is the noise of any sample.
 LASTING_PART = 0.3
 # Stages never match exactly, and among many GPUs one is always last by chance.

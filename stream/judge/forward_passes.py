@@ -60,11 +60,10 @@ class ForwardPasses(msgspec.Struct):
     def may_yet_be_found(self, launches_since_gap: float) -> bool:
         """Whether the first gaps could all be forward passes, and the next one is not overdue."""
         return bool(
-            self.ops_in_step == 1
-            and 0 < len(self.counts) <= constants.FORWARD_REPEATS
-            and launches_since_gap <= constants.SAME_RATE * self.counts[-1]
+            0 < len(self.counts) <= constants.FORWARD_REPEATS
+            and launches_since_gap <= constants.FORWARD_OVERDUE * self.counts[-1]
         )
 
 
 def _stands_out(gap_us: float, spacing_us: float) -> bool:
-    return gap_us >= max(constants.SAME_RATE * spacing_us, spacing_us + constants.PAUSE_US)
+    return gap_us >= max(constants.GAP_SPACINGS * spacing_us, spacing_us + constants.PAUSE_US)

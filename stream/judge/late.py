@@ -72,7 +72,7 @@ def _follow_incidents(attempt: AttemptState, relapses: dict[int, Relapses], opti
             incidents.refresh(cause, finding, moment)
         elif cause not in incidents.active:
             earlier.ended_us = incident.bad_us
-            scorer.acquit(gpus)
+            scorer.forget_lateness(gpus)
     return blamed
 
 

@@ -155,9 +155,8 @@ class _Transfers:
         if is_unsure and (lengthening or 0) < page_score:
             return True
         # A collective's shortest time holds waiting if the late GPU's own record was lost.
-        return scorer.losses.of_collectives() and max(lateness, scorer.latest_excess()) >= self.most_cost(
-            rows
-        )
+        lateness = max(lateness, scorer.latest_excess())
+        return scorer.losses.of_collectives() and lateness >= self.most_cost(rows)
 
     def good_step_us(self, rows: Array, onset_us: int) -> float:
         """How long a step took before the onset, or 0 if the transfers were never faster."""

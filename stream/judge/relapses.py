@@ -20,4 +20,6 @@ class Relapses(msgspec.Struct):
 
     def patience_us(self, least_us: float) -> float:
         """How long it must be good until its incident is resolved. One relapse is no habit yet."""
-        return max(least_us, constants.SAME_RATE * max(self.lulls_us)) if len(self.lulls_us) > 1 else least_us
+        if len(self.lulls_us) < 2:
+            return least_us
+        return max(least_us, constants.LULL_MARGIN * max(self.lulls_us))

@@ -128,7 +128,7 @@ class Scorer(msgspec.Struct):
         """Raises a doubt, which like an incident lasts through a lull."""
         self.has_suspect, self.suspected_us = True, self.cut_us
 
-    def acquit(self, gpus: list[int]) -> None:
+    def forget_lateness(self, gpus: list[int]) -> None:
         """Their lateness so far belongs to an incident that is resolved, and is no evidence for the next."""
         self.history[BY_MATCHING : BY_OWN_TIME + 1, gpus] = 0
 

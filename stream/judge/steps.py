@@ -46,6 +46,11 @@ class Steps(msgspec.Struct):
     # Communicators come and go, so a new collective says nothing of the steps.
     has_forgotten: bool = False
 
+    def __post_init__(self) -> None:
+        # Saved state may lack this column.
+        if self.series:
+            self.series.setdefault("windows_before", np.zeros_like(self.series["windows"]))
+
     def observe(self, layout: Layout, rows: Columns, now_us: int, past: Past) -> tuple[Array, bool]:
         """Returns the GPUs that have a new counter, and whether earlier samples are of no more use."""
         self._count(layout, rows, now_us)

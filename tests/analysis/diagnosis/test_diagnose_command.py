@@ -252,3 +252,13 @@ def test_a_host_whose_records_are_not_believed_gets_advice_that_fits(store, diag
     text = " ".join(diagnose("j").split())
     assert text.count(REASONS[cause]) == 1 and command in text
     assert "running agent" not in text and "laterank env" not in text
+
+
+@pytest.mark.parametrize(("blind_spot", "is_mendable"), [("lost_records", True), ("drifting_hosts", False)])
+def test_settings_are_advised_only_where_they_would_help(store, diagnose, blind_spot, is_mendable):
+    put_job(store, "j", verdict="insufficient_data", blind_spots=[blind_spot], step_us=1_000_000)
+    command = diagnose("j").splitlines()[-1].strip()
+    assert (command == "laterank env", command.endswith("--against=GOOD_JOB j")) == (
+        is_mendable,
+        not is_mendable,
+    )

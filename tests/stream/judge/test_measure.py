@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from laterank.stream.judge.measure import COUNTER, INSIDE, OPS, ROWS, WALL, Totals, shares_of
+from laterank.stream.judge.steps import Steps
 
 COHORT, LIVE = np.zeros(2, int), np.ones(2, bool)
 
@@ -51,3 +52,7 @@ def test_the_moments_of_the_dumps_do_not_change_own_time():
     sample = np.zeros((ROWS, 2))
     sample[OPS], sample[WALL], sample[[INSIDE, COUNTER]] = 3, [2e6, 3e6], 500_000
     assert shares_of(sample, COHORT)[1] == pytest.approx([0.8, 0.8])
+
+
+def test_saved_steps_that_do_not_say_when_each_series_began_take_all_to_have_begun_together():
+    assert Steps(series={"windows": np.array([7, 3])}).series["windows_before"].tolist() == [0, 0]

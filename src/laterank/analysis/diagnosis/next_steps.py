@@ -72,9 +72,7 @@ class Advisor:
             histories = [self._laterank("diagnose", f"--host={node}") for node in nodes]
             found.append(_step("See whether it was late in other jobs", *histories))
         elif finding == "uneven_workload":
-            job = case.attempt.job
-            words = [*self._store_flags, "--out=report", *(["--"] if job.startswith("-") else []), job]
-            found.append(_step("See which ranks wait, and when", shell("laterank", "report", *words)))
+            found.append(_step("See which ranks wait, and when", self._on_job("report", "--out=report")))
         elif finding == "unknown":
             found.append(self._for_more_data())
         elif finding == "none" and not case.ratings and len(self._nodes) > 1:
@@ -90,6 +88,10 @@ class Advisor:
     def _laterank(self, *words: str) -> str:
         return shell("laterank", *words, *self._store_flags)
 
+    def _on_job(self, command: str, flag: str) -> str:
+        job = self._case.attempt.job
+        return shell("laterank", command, *self._store_flags, flag, *["--"] * job.startswith("-"), job)
+
     def _for_more_data(self) -> NextStep:
         case = self._case
         for event in case.facts.unbelieved:
@@ -100,9 +102,8 @@ class Advisor:
                 return _step(purpose, self._laterank("sql", _UNTIMED, f"--param=job={case.attempt.job}"))
         blind_spots = set(case.attempt.blind_spots)
         if case.attempt.step_us and case.attempt.gpus > 1 and blind_spots <= BEYOND_SETTINGS:
-            job = case.attempt.job
-            words = [*self._store_flags, "--against=GOOD_JOB", *(["--"] if job.startswith("-") else []), job]
-            return _step("Compare it with a good run of the same work", shell("laterank", "diagnose", *words))
+            compare = self._on_job("diagnose", "--against=GOOD_JOB")
+            return _step("Compare it with a good run of the same work", compare)
         return _step("Print the settings for the job's next start", "laterank env")
 
     def _on_node(self) -> Iterator[NextStep]:
