@@ -83,3 +83,11 @@ def test_waiting_in_the_few_records_of_an_old_plugin_is_no_slow_fabric():
 def test_longer_steps_of_gpus_that_something_unrecorded_lines_up_are_not_healthy():
     [job] = ddp_job(1, 70, slower=1.4, slow_steps=range(40, 70), lined_up=True)["jobs"]
     assert (job["verdict"], list(job["blind_spots"])) == ("insufficient_data", ["unseen_waiting"])
+
+
+def test_two_ranks_that_exchange_in_every_step_make_no_pipeline_of_the_job():
+    def exchange(step, at_s):
+        return [record(r, step, at_s, 900, nranks=8, op=("Send", "Recv")[r], peer=r ^ 1) for r in (0, 1)]
+
+    [page] = ddp_job(1, 70, slower=1.4, slow_steps=range(40, 70), after_step=exchange).pages()
+    assert page["pid"] == 100 + SLOW_RANK
