@@ -15,7 +15,6 @@ from laterank.stream.job_facts import SYNCHRONOUS_OPS, Place, Series
 from laterank.stream.judge.attempt import Attempt
 from laterank.stream.judge.attempts import Attempts
 from laterank.stream.judge.constants import SILENT_STEPS, SILENT_US
-from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.logged import Process
 from laterank.stream.judge.results import Results
 from laterank.stream.stage_options import StageOptions
@@ -48,9 +47,11 @@ class Unscored(msgspec.Struct):
         new = {row: attempts.announced[key] for row, key in keys.items() if key in attempts.announced}
         for number, attempt, since_us in doubtful:
             own = np.flatnonzero(owners == number).tolist()
-            heard = _with_new({row: attempt.layout.series[numbers[row]] for row in own}, new, attempt.layout)
+            # A process's first window may hold none of the communicators that it shares with other hosts.
+            joining = [each for each in attempts.announced.values() if each.comm in attempt.layout.members]
+            heard = _with_new({row: attempt.layout.series[numbers[row]] for row in own}, new, joining)
             seqs = [(series, int(rows["last_seq"][row])) for row, series in heard.items()]
-            if heard and _are_dated_ahead(seqs, attempt, since_us):
+            if heard and _are_dated_ahead(seqs, joining, attempt, since_us):
                 kept[list(heard)] = False
                 attempt.late_records += int(rows["ops"][list(heard)].sum())
                 self.note_ahead(heard.values())
@@ -112,14 +113,19 @@ def _wait_us(attempt: Attempt, now_us: int, options: StageOptions) -> float | No
     return wait_us if now_us - attempt.last_us > wait_us else None
 
 
-def _with_new(heard: dict[int, Series], new: dict[int, Series], layout: Layout) -> dict[int, Series]:
-    """Adds the rows of the new series that would join this layout."""
-    processes = {each.process for each in (*heard.values(), *new.values()) if each.comm in layout.members}
+def _with_new(heard: dict[int, Series], new: dict[int, Series], joining: list[Series]) -> dict[int, Series]:
+    """Adds the rows of those new series whose process is in the attempt, or will join it."""
+    processes = {each.process for each in (*heard.values(), *joining)}
     return heard | {row: each for row, each in new.items() if each.process in processes}
 
 
-def _are_dated_ahead(heard: Sequence[tuple[Series, int]], attempt: Attempt, since_us: float) -> bool:
-    """Whether a few processes only catch up with others that have been silent since before that time."""
+def _are_dated_ahead(
+    heard: Sequence[tuple[Series, int]], joining: list[Series], attempt: Attempt, since_us: float
+) -> bool:
+    """Whether a few processes only catch up with others that have been silent since before that time.
+
+    `joining` are the series that have been announced for the attempt's communicators, but not yet judged.
+    """
     layout, speakers = attempt.layout, {series.process for series, _ in heard}
     # Half against half, only a process whose own dates have jumped is known to have the wrong clock.
     are_new = not speakers <= layout.processes.keys()
@@ -142,7 +148,11 @@ def _are_dated_ahead(heard: Sequence[tuple[Series, int]], attempt: Attempt, sinc
     behind = {layout.series[at].process for at in np.flatnonzero(lags)}
     shared = [(series, seq) for series, seq in heard if (series.comm, series.op) in reached]
     # A rank that has had no record before. If another process holds it, this is a new run.
-    behind |= {series.process for series, _ in shared if (series.comm, series.rank) not in layout.holders}
+    behind |= {
+        series.process
+        for series in joining
+        if (series.comm, series.op) in reached and (series.comm, series.rank) not in layout.holders
+    }
     # One whose clock was ahead for a while has caught up by its later records, and now repeats earlier ones.
     behind |= {
         series.process

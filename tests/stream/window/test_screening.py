@@ -1,6 +1,7 @@
 """No single record swamps a figure, and neither does a suspension or a clock that is set back."""
 
 import json
+from datetime import UTC, datetime
 from unittest import mock
 
 import pytest
@@ -197,16 +198,32 @@ def test_a_clock_that_is_ahead_for_a_while_does_not_lengthen_the_job():
     assert views.closed_until_s() == SECONDS and [page["host"] for page in views.pages()] == ["host0"]
 
 
+def with_clock_ahead(folder, host, ahead_us):
+    by_file = {
+        path: [(0, json.loads(line)) for line in path.read_text().splitlines()]
+        for path in folder.rglob("*-pid*.log")
+    }
+    for path in folder.rglob(f"{host}-pid*.log"):
+        change(by_file[path], TIME, lambda ts: ts + ahead_us)
+    return by_file
+
+
 def test_a_host_whose_clock_is_ahead_does_not_hide_a_late_gpu_elsewhere(tmp_path):
     spec = {"gpus": 16, "gpus_per_host": 4, "tensor": 4, "layers": 2, "duration_s": 20}
     write_job(JobSpec(**spec, fault="slow_gpu", culprits=[5], factor=1.8), tmp_path)
-    by_file = {
-        path: [(0, json.loads(line)) for line in path.read_text().splitlines()]
-        for path in tmp_path.rglob("*-pid*.log")
-    }
-    for path in tmp_path.rglob("sim-04-pid*.log"):
-        change(by_file[path], TIME, lambda ts: ts + 3 * DAY_US)
-    assert [page["host"] for page in judged(by_file).pages()] == ["sim-02"]
+    views = judged(with_clock_ahead(tmp_path, "sim-04", 3 * DAY_US))
+    assert [page["host"] for page in views.pages()] == ["sim-02"]
+
+
+@pytest.mark.parametrize("start_ms", range(0, 1000, 250))
+@pytest.mark.parametrize("layout", [{"pipeline": 2, "microbatches": 2}, {"step_s": 3}])
+def test_such_a_host_is_found_whatever_its_first_window_holds(layout, start_ms, tmp_path):
+    start = datetime(2026, 3, 2, microsecond=start_ms * 1000, tzinfo=UTC)
+    spec = {"seed": 2, "gpus": 12, "gpus_per_host": 4, "tensor": 2, "layers": 2, "duration_s": 12}
+    write_job(JobSpec(**spec | layout, gradients="zero", start=start), tmp_path)
+    views = judged(with_clock_ahead(tmp_path, "sim-01", YEAR_US))
+    (job,) = views["jobs"]
+    assert (job["updated_at"] - start).total_seconds() < 20 and causes(views) == [("sim-01", "ahead")]
 
 
 @pytest.mark.parametrize("log", ["", hangs.init(range(4))])
