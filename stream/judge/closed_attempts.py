@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-import pyarrow as pa
 
-from laterank.model.tables import SCHEMAS, Rows
 from laterank.model.verdicts import Verdict, gravest_first
 from laterank.stream.columns import key_of
 from laterank.stream.judge.logged import Process
@@ -19,8 +17,6 @@ from laterank.stream.judge.logged import Process
 _KEPT_MS = 7 * 86_400_000
 _MOST_JOBS, _MOST_IN_A_JOB = 1024, 16
 _OF_THE_VERDICT = ("verdict", "state", "missing", "gpu_hours_lost")
-# Rows of these tables are about a whole attempt, so a remainder's would replace better ones.
-_SHARED_TABLES = ("job_windows", "transfers")
 
 
 @dataclass(frozen=True)
@@ -84,21 +80,25 @@ class ClosedAttempts(msgspec.Struct):
     def protect(
         self,
         job: str,
-        rows: Rows,
-        job_rows: list[dict[str, Any]],
+        rows: dict[str, list[dict[str, Any]]],
         rosters: Mapping[str, Callable[[], Roster]],
         clock_ms: int,
         skew_us: float,
-    ) -> Rows:
-        """Takes what the judge would write, of which `job_rows` are the rows of `jobs`."""
-        remainders = self._remainders(job, rosters, skew_us)
+    ) -> Collection[str]:
+        """Amends the rows of `jobs` and `incidents` that the judge would write. Returns the remainders."""
+        remainders, job_rows = self._remainders(job, rosters, skew_us), rows["jobs"]
         if job in self.jobs:
-            rows = self._without_remainders(job, rows, job_rows, remainders, rosters)
+            rows["jobs"] = self._without_remainders(job, job_rows, remainders, rosters)
+            rows["incidents"] = [
+                row
+                for row in rows["incidents"]
+                if row["attempt"] not in remainders or remainders[row["attempt"]][0].lets_through(row)
+            ]
         for row in job_rows:
             name = row["attempt"]
             if row["ended_at"] and name in rosters and name not in remainders and not row.get("merged_into"):
                 self._remember(job, row, rosters[name](), clock_ms)
-        return rows
+        return remainders
 
     def forget_old(self, clock_ms: int) -> None:
         while self.jobs:
@@ -136,11 +136,10 @@ class ClosedAttempts(msgspec.Struct):
     def _without_remainders(
         self,
         job: str,
-        rows: Rows,
         job_rows: list[dict[str, Any]],
         remainders: Mapping[str, tuple[_Closed, Roster]],
         rosters: Collection[str],
-    ) -> Rows:
+    ) -> list[dict[str, Any]]:
         by_name = {name: each for each in self.jobs[job] for name in (*each.remainders, each.row["attempt"])}
         written = []
         for row in job_rows:
@@ -154,14 +153,4 @@ class ClosedAttempts(msgspec.Struct):
                 written += by_name[name].take(row, None)
             else:
                 written.append(row)
-        rows = rows | {"jobs": pa.Table.from_pylist(written, SCHEMAS["jobs"])}
-        for table in rows.keys() & _SHARED_TABLES:
-            own = [name not in remainders for name in rows[table]["attempt"].to_pylist()]
-            rows[table] = rows[table].filter(pa.array(own))
-        if "incidents" in rows:
-            passing = [
-                row["attempt"] not in remainders or remainders[row["attempt"]][0].lets_through(row)
-                for row in rows["incidents"].select(["attempt", "id", "verdict"]).to_pylist()
-            ]
-            rows["incidents"] = rows["incidents"].filter(pa.array(passing))
-        return {name: table for name, table in rows.items() if table.num_rows}
+        return written

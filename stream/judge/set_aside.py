@@ -8,7 +8,7 @@ import pyarrow as pa
 from laterank.model.tables import SCHEMAS, Rows
 from laterank.model.verdicts import gravest_first
 from laterank.stream.judge.job import Job
-from laterank.stream.judge.results import Results
+from laterank.stream.judge.results import Results, tables_of
 from laterank.stream.quarantine import OVER_A_LIMIT
 from laterank.stream.stage_options import StageOptions
 
@@ -45,7 +45,7 @@ def _ended(job: Job, options: StageOptions) -> Rows:
         for attempt in job.attempts.running:
             attempt.signal("abandon")
             results.add_attempt(attempt)
-        return results.rows()
+        return tables_of([results], options.window_us)
     except Exception:  # The failure may have left the job's state half changed.
         log.exception("the attempts of a job that was set aside could not be closed")
         return {}

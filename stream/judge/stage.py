@@ -1,5 +1,6 @@
 """The judge stage: sees whole jobs as window summaries, and writes their scores and incidents."""
 
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import msgspec
@@ -12,7 +13,7 @@ from laterank.stream.judge.attempts import Attempts
 from laterank.stream.judge.closed_attempts import ClosedAttempts
 from laterank.stream.judge.job import Job
 from laterank.stream.judge.log_attempts import LogAttempts
-from laterank.stream.judge.results import Results
+from laterank.stream.judge.results import Results, tables_of
 from laterank.stream.judge.set_aside import closing_rows
 from laterank.stream.progress import NO_RECORDS_US
 from laterank.stream.quarantine import Quarantine
@@ -42,15 +43,27 @@ class JudgeStage(StageWithState[_State]):
         state.aftermaths = kept(state.aftermaths, clock_ms)
         state.closed.forget_old(clock_ms)
         rows: list[Rows] = []
+        found: dict[str, Results] = {}
         state.clocks_ms[batch.sender] = clock_ms
         for name, tables in (self._end_half_ended() | tables_by_job(batch)).items():
-            was_watched = name not in state.quarantine.jobs
-            work = partial(self._process_job, name, tables, batch, rows)
-            ending = state.quarantine.run(name, work, "judge", clock_ms, batch.progress.jobs.get(name))
-            if ending and ending.set_aside and was_watched:
-                job = state.jobs.pop(name, None)
-                rows.append(closing_rows(name, job, ending.set_aside, clock_ms, self._options))
+            self._guard(name, partial(self._process_job, name, tables, batch, found), batch, rows)
+        try:
+            self._write(found.values(), rows)
+        except Exception:  # One by one, to set aside only the job at fault.
+            for name, results in found.items():
+                self._guard(name, partial(self._write, [results], rows), batch, rows)
         return Output(join_rows(rows))
+
+    def _guard(self, name: str, work: Callable[[], None], batch: Batch, rows: list[Rows]) -> None:
+        state, clock_ms = self._state, batch.progress.clock_ms
+        was_watched = name not in state.quarantine.jobs
+        ending = state.quarantine.run(name, work, "judge", clock_ms, batch.progress.jobs.get(name))
+        if ending and ending.set_aside and was_watched:
+            job = state.jobs.pop(name, None)
+            rows.append(closing_rows(name, job, ending.set_aside, clock_ms, self._options))
+
+    def _write(self, results: Iterable[Results], rows: list[Rows]) -> None:
+        rows.append(tables_of(results, self._options.window_us))
 
     def _end_half_ended(self) -> dict[str, Rows]:
         """If one agent starts as another ends, some match partitions end the job twice, and the rest once."""
@@ -65,7 +78,7 @@ class JudgeStage(StageWithState[_State]):
                 ended[name] = {}
         return ended
 
-    def _process_job(self, name: str, tables: Rows, batch: Batch, rows: list[Rows]) -> None:
+    def _process_job(self, name: str, tables: Rows, batch: Batch, found: dict[str, Results]) -> None:
         jobs, clock_ms = self._state.jobs, batch.progress.clock_ms
         if (job := jobs.get(name)) is None:
             aftermath = self._state.aftermaths.pop(name, None)
@@ -86,8 +99,8 @@ class JudgeStage(StageWithState[_State]):
         progress = _least(list(job.senders.values()))
         results = Results(self._options)
         job.advance(progress, clock_ms, self._options, results)
-        written = results.rows(), results.job_rows, results.rosters
-        rows.append(self._state.closed.protect(name, *written, clock_ms, self._options.max_skew_s * 1e6))
+        results.protect(self._state.closed, name, clock_ms)
+        found[name] = results
         if progress.event_us == END_US:
             del jobs[name]
             if job.aftermath:

@@ -6,6 +6,7 @@ from laterank.local.pipeline import Stages
 from laterank.model.frames import Frame
 from laterank.stream.decode.decoder import Decoder
 from laterank.stream.decode.stage import DecodeStage
+from laterank.stream.judge.results import Results
 from laterank.stream.judge.stage import JudgeStage
 from laterank.stream.match.stage import MatchStage
 from laterank.stream.stage_options import StageOptions
@@ -104,3 +105,16 @@ def test_the_name_is_watched_again_after_the_job_has_gone_quiet(monkeypatch):
     for second in range(SECONDS):
         views.add(stages.feed([second_of("job", rank, second, 0) for rank in range(4)], START_MS + 301_000))
     assert "healthy" in [row["verdict"] for row in views["jobs"]]
+
+
+def test_a_job_whose_rows_fit_no_table_is_set_aside_alone(monkeypatch, undisturbed):
+    add_job = Results.add_job
+
+    def overflowing(self, row):
+        is_broken = row["job"] == "bad" and row["verdict"] == "late_rank" and not row["ended_at"]
+        add_job(self, row | {"records": 2**70} if is_broken else row)
+
+    monkeypatch.setattr(Results, "add_job", overflowing)
+    views = play(monkeypatch)
+    assert of_job(views, "good") == undisturbed
+    assert [(row["job"], row["kind"]) for row in views.raw("events")] == [("bad", "set_aside")]
