@@ -85,9 +85,11 @@ class FileFilter:
             if labels := owner.label_lines(block):
                 self._take_labelled(owner, block, labels, place, out)
                 return len(labels) - (not block.endswith(b"\n"))
-        if not self._idle or any(contains(block, marker) for marker in self._markers):
+        markers = [marker for marker in self._markers if contains(block, marker)]
+        if markers or not self._idle:
             for text in BytesIO(block):
-                place = self._take_one(text, place, out)
+                may_matter = not self._idle or any(marker in text for marker in markers)
+                place = self._take_one(text, place, out) if may_matter else place.after(len(text))
         feeds: int = count(block, b"\n")
         return feeds
 

@@ -288,3 +288,20 @@ def test_calls_behind_a_prefix_are_taken_at_once_and_give_the_same_rows(wrap, st
 def test_nodes_need_no_heavy_library():
     code = "import sys, laterank.producers.filter.file_filter; print({'numpy', 'pyarrow'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        b'"inspector_output_format_version"',
+        b'"dump_timestamp_us"',
+        b'"n_ranks":8,"nnodes"',
+        b'"coll_sn"',
+        b'"p2p_busbw_gbs"',
+        b'"kernel_stop_ts"',
+    ],
+)
+def test_the_rest_of_a_torn_record_is_refused_among_lines_that_are_skipped(rest):
+    other = b'  "loss": 2.5,\n' * 3
+    refusals = FileFilter().feed(other + rest + b":1\n" + other, 0, 1).refusals
+    assert [offset for offset, _ in refusals] == [len(other)]

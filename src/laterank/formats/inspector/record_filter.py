@@ -32,6 +32,8 @@ INSPECTOR_KEY = re.compile(
     rb"|(?:coll|p2p)_(?:perf|sn|msg_size_bytes|exec_time_us|timing_source|algobw_gbs|busbw_gbs|records)"
     rb'|kernel_(?:start|stop|record)_(?:ts|sn))"|header":\s*+\{\s*+"id":\s*+"0x)'
 )
+# Every match of it holds one of these.
+KEY_MARKERS = (b"{", b'"inspector_', b'"dump_timestamp', b'"n_ranks', b'"coll_', b'"p2p_', b'"kernel_')
 # The word in the middle is pdsh's host.
 _LAUNCHERS = re.compile(rb"\A%s(?:[\w.-]++: )?+%s" % (LAUNCHERS, unnamed(LAUNCHERS)))
 _JSON_LINE = re.compile(rb'["{}\]\d]|\[\s*+$')

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from laterank.formats.inspector.record_filter import INSPECTOR_KEY, RecordFilter
+from laterank.formats.inspector.record_filter import INSPECTOR_KEY, KEY_MARKERS, RecordFilter
 from laterank.formats.protocol import FilterOptions, Format, FormatDecoder, IdMarkers
 
 # The names that the plugin gives to its folder and files. Their groups are the job's id and the host.
@@ -15,7 +15,7 @@ FILE_NAME = re.compile(r"([^.]+)(?:\..*)?-pid\d+\.log(?:[.-]\w+)*")
 class Inspector(Format):
     name = "inspector"
     signatures = (b'{"header"', b'_perf":')
-    line_markers = (b"{", b'"')
+    line_markers = KEY_MARKERS
     message_pattern = INSPECTOR_KEY
     line_endings = (rb"\}\}", rb"^\}")
     id_markers = IdMarkers(unique=(b"dump_timestamp_us",))
