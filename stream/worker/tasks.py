@@ -27,9 +27,9 @@ from laterank.transport.record import Record
 from laterank.transport.topics import Topics
 from laterank.transport.worker_messages import RECORD_TABLES, STAGES, Clocks, StageName, Stamp
 
-# These decide how frames are grouped into calls. A replay must group them the same way, so changing them
-# changes the format.
-_CALL_TEXT_BYTES = 8 << 20
+# These decide how frames are grouped into calls. A replay must group them the same way, so a task keeps the
+# size that it began with, and changing the span changes the format.
+_CALL_TEXT_BYTES = 16 << 20
 _CALL_SPAN_MS = 500
 
 
@@ -39,6 +39,8 @@ class _Saved(msgspec.Struct):
     assembler: Assembler
     last_news_ms: int = 0
     relay: ClockRelay = msgspec.field(default_factory=ClockRelay)
+    # The default is the size that a release used if it saved none.
+    call_text_bytes: int = 8 << 20
 
 
 def input_topics(topics: Topics) -> dict[StageName, str]:
@@ -57,6 +59,7 @@ class Task(ABC):
         self.taken_rows = 0
         self._clock_ms = self._last_news_ms = 0
         self._assembler, self._relay = Assembler(), ClockRelay()
+        self._call_text_bytes = _CALL_TEXT_BYTES
         # The clocks to send for the last message, and the match partitions that they are for.
         self._clocks: tuple[Clocks, Iterable[int]] | None = None
 
@@ -94,7 +97,12 @@ class Task(ABC):
     def snapshot(self) -> list[bytes]:
         """The state up to `resume_offset`, as fragments."""
         saved = _Saved(
-            self.stage.snapshot(), self._clock_ms, self._assembler, self._last_news_ms, self._relay
+            self.stage.snapshot(),
+            self._clock_ms,
+            self._assembler,
+            self._last_news_ms,
+            self._relay,
+            self._call_text_bytes,
         )
         stamp = Stamp(self.name, self.partition, self.resume_offset)
         return worker_messages.split_payload(stamp, msgspec.msgpack.encode(saved))
@@ -110,6 +118,7 @@ class Task(ABC):
             ) from None
         self._clock_ms, self._assembler = saved.clock_ms, saved.assembler
         self._last_news_ms, self._relay = saved.last_news_ms, saved.relay
+        self._call_text_bytes = saved.call_text_bytes
         self.next_offset = self.resume_offset = offset
 
 
@@ -134,7 +143,8 @@ class _FrameTask(Task):
         if frame is not None:
             self._gathered.append((now_ms, frame))
             self._gathered_bytes += len(frame.text)
-            if self._gathered_bytes < _CALL_TEXT_BYTES and now_ms - self._gathered[0][0] < _CALL_SPAN_MS:
+            has_room = self._gathered_bytes < self._call_text_bytes
+            if has_room and now_ms - self._gathered[0][0] < _CALL_SPAN_MS:
                 return None
         output = self.stage.process(Frames(self._gathered, now_ms))
         self.taken_rows += decoded_records(output)

@@ -5,21 +5,28 @@ import pytest
 
 from laterank.model.batches import Batch, Progress
 from laterank.model.errors import BadInput, BadMessage
-from laterank.model.frames import Frame, FrameHeader
+from laterank.model.frames import Chunk, Frame, FrameHeader
 from laterank.producers.simulator.write_files import write_job
 from laterank.stream.stage_options import StageOptions
 from laterank.stream.worker.tasks import new_task
 from laterank.transport.frame_codec import encode_frame
 from laterank.transport.record import Record
-from laterank.transport.worker_messages import TICK, Stamp, encode_batch, split_payload
+from laterank.transport.worker_messages import (
+    TICK,
+    Stamp,
+    encode_batch,
+    join_payload,
+    read_fragment,
+    split_payload,
+)
 from tests.support.task_logs import FIXTURES, LATEST_FORMAT, SLOW_JOB, TOPICS, Logs, Recording, raw_log
 
 (EMPTY_FRAME,) = encode_frame(Frame(FrameHeader(agent="a", read_at_us=0), b""))
 
 
-def calls(log):
+def calls(log, task=None):
     """The clock of each call that the decode stage gets, by offset."""
-    task = new_task("decode", 0, TOPICS, StageOptions())
+    task = task or new_task("decode", 0, TOPICS, StageOptions())
     outputs = {offset: task.take(Record("raw", 0, offset, *entry)) for offset, entry in enumerate(log)}
     return {at: output.forward[0].progress.clock_ms for at, output in outputs.items() if output is not None}
 
@@ -30,6 +37,20 @@ def test_frames_are_joined_until_a_tick_and_time_is_the_logs():
 
 def test_a_backlog_without_ticks_is_cut_by_append_time():
     assert calls([(ms, EMPTY_FRAME) for ms in (0, 300, 600, 700, 1200)]) == {2: 600, 4: 1200}
+
+
+@pytest.mark.parametrize(("is_upgraded", "last_offset"), [(False, 3), (True, 1)])
+def test_a_task_keeps_the_size_of_calls_that_it_began_with(is_upgraded, last_offset):
+    text = b" " * ((4 << 20) - 1) + b"\n"
+    chunk = Chunk(kind="debug", job="job", path="", file_id=1, runs=[(0, 0, 1)], size_bytes=len(text))
+    (value,) = encode_frame(Frame(FrameHeader(agent="a", read_at_us=0, chunks=[chunk]), text))
+    task = new_task("decode", 0, TOPICS, StageOptions())
+    (fragment,) = map(read_fragment, task.snapshot())
+    saved = msgspec.msgpack.decode(join_payload([fragment.data], fragment.digest))
+    if is_upgraded:
+        del saved["call_text_bytes"]
+    task.restore(0, msgspec.msgpack.encode(saved))
+    assert min(calls([(0, value)] * 4, task)) == last_offset
 
 
 def test_a_brokers_clock_that_steps_back_does_not_turn_time_back():
