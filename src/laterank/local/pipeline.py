@@ -34,6 +34,8 @@ log = logging.getLogger(__name__)
 INSERT_BYTES = 20 << 20
 # While records fill this share of the buffer, the other tables are small enough to wait.
 _MOSTLY_RECORDS_SHARE = 0.75
+# They wait for this long at most, so that alerts and readers keep up with a long run.
+_SMALL_TABLES_WAIT_S = 10.0
 _LIVE_INSERT_INTERVAL_S = 0.5
 
 
@@ -85,13 +87,16 @@ def drain(
     """Judges and stores. The store is asked for only when there is something to put in it."""
     judge, buffer = JudgeStage(0, 1, options), RowBuffer()
     storing: Future[None] | None = None
+    all_stored_s = time.monotonic()
     with ThreadPoolExecutor(1, "store") as writer, closing(polls):
         for status, output in polls:
             buffer.add(_judged(judge, output))
             if buffer.size_bytes >= INSERT_BYTES or status.finished:
                 if storing:
                     storing.result()
-                storing = writer.submit(lambda due: due.flush(store()), pop_due(buffer, status.finished))
+                due = pop_due(buffer, status.finished, time.monotonic() - all_stored_s)
+                storing = writer.submit(lambda due: due.flush(store()), due)
+                all_stored_s = all_stored_s if buffer.size_bytes else time.monotonic()
             report(status)
         if storing:
             storing.result()
@@ -100,10 +105,10 @@ def drain(
     return status
 
 
-def pop_due(buffer: RowBuffer, finished: bool) -> RowBuffer:
-    """Each table is an insert of its own, so the small ones wait for an incident or the next heartbeat."""
+def pop_due(buffer: RowBuffer, finished: bool, waited_s: float) -> RowBuffer:
+    """Each table is an insert of its own, so the small ones wait for more rows."""
     records_bytes = sum(buffer.sizes_bytes.get(name, 0) for name in RECORD_TABLES)
-    is_urgent = finished or "incidents" in buffer.sizes_bytes or "agents" in buffer.sizes_bytes
+    is_urgent = finished or waited_s >= _SMALL_TABLES_WAIT_S
     are_small = records_bytes >= _MOSTLY_RECORDS_SHARE * buffer.size_bytes
     return buffer.pop(RECORD_TABLES if are_small and not is_urgent else SCHEMAS)
 
