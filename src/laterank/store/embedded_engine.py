@@ -27,6 +27,13 @@ _CONFIG = """<clickhouse>
     <background_pool_size>2</background_pool_size>
     <background_merges_mutations_concurrency_ratio>16</background_merges_mutations_concurrency_ratio>
     <background_schedule_pool_size>4</background_schedule_pool_size>
+    <!-- An insert wakes its table's merges. Without these, every table also looks again and again. -->
+    <background_processing_pool_thread_sleep_seconds_if_nothing_to_do>
+        5
+    </background_processing_pool_thread_sleep_seconds_if_nothing_to_do>
+    <background_streaming_processing_pool_thread_sleep_seconds_if_nothing_to_do>
+        5
+    </background_streaming_processing_pool_thread_sleep_seconds_if_nothing_to_do>
     <max_parts_cleaning_thread_pool_size>2</max_parts_cleaning_thread_pool_size>
     <memory_worker_period_ms>1000</memory_worker_period_ms>
     <max_thread_pool_free_size>16</max_thread_pool_free_size>
