@@ -13,6 +13,7 @@ Columns = dict[str, Array]
 
 # Up to this many rows, the plain way is done before the faster one has been set up.
 _FEW_ROWS = 128
+_FEW_VALUES = 4
 
 
 def key_of(*parts: object) -> int:
@@ -33,6 +34,8 @@ def take(columns: Columns, rows: Array | slice) -> Columns:
         if np.count_nonzero(rows) == len(rows):
             return dict(columns)
         rows = rows.nonzero()[0]
+    if isinstance(rows, np.ndarray) and len(rows) > _FEW_ROWS:
+        return {name: column.take(rows, 0) for name, column in columns.items()}
     return {name: column[rows] for name, column in columns.items()}
 
 
@@ -57,6 +60,12 @@ def values_of(column: pa.ChunkedArray) -> list[Any]:
     encoded = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     names = encoded.dictionary.to_pylist()
     return [None if code is None else names[code] for code in encoded.indices.to_pylist()]
+
+
+def values_at(column: pa.ChunkedArray, rows: Array) -> list[Any]:
+    if len(rows) <= _FEW_VALUES:
+        return [column[row].as_py() for row in rows.tolist()]
+    return values_of(column.take(rows))
 
 
 def distinct(keys: Array) -> tuple[Array, Array]:

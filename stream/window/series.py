@@ -19,7 +19,7 @@ from laterank.stream.columns import (
     key_of,
     order_by,
     take,
-    values_of,
+    values_at,
 )
 from laterank.stream.job_facts import P2P_OPS, SYNCHRONOUS_OPS, Place, Series
 from laterank.stream.quarantine import enforce
@@ -118,8 +118,8 @@ class SeriesTable(msgspec.Struct):
             return numbers[codes], {}
         first_rows = np.empty(len(keys), np.int64)
         first_rows[codes[::-1]] = np.arange(len(codes))[::-1]
-        firsts = records.select([*_IDENTITY, "file_id", "sample"]).take(first_rows[new])
-        values = zip(keys[new].tolist(), *map(values_of, firsts.columns), strict=True)
+        firsts = (values_at(records[name], first_rows[new]) for name in (*_IDENTITY, "file_id", "sample"))
+        values = zip(keys[new].tolist(), *firsts, strict=True)
         enforce(len(self.series) + len(new), MAX_SERIES_PER_JOB, SERIES)
         numbers[new] = len(self.series) + np.arange(len(new))
         new_ranks = self._add([Series(row[0], Place(*row[1:6]), *row[6:]) for row in values])

@@ -216,7 +216,7 @@ class WindowStage(StageWithState[_State]):
 def _columns(table: pa.Table) -> Columns:
     return {
         "seq": table["seq"].to_numpy(),
-        "ts": table["ts"].cast(pa.int64()).to_numpy(),
+        "ts": table["ts"].to_numpy().view(np.int64),
         "exec_us": np.minimum(table["exec_us"].to_numpy(), _LONGEST_US),
         "bytes": table["bytes"].to_numpy(),
         "peer": _within(table["peer"], -1, MAX_RANKS),
