@@ -102,8 +102,9 @@ def order_by(*keys: Array) -> Array:
     # Sorting values with the row number in their low bits is several times faster than argsort.
     packed <<= row_bits
     packed |= np.arange(count)
-    # The stable sort merges runs, and rows come in runs: one for each file.
-    packed.sort(kind="stable")
+    # The stable sort merges runs, and rows often come in long ones: one for each file.
+    has_long_runs = np.count_nonzero(packed[1:] < packed[:-1]) < count // 4
+    packed.sort(kind="stable" if has_long_runs else "quicksort")
     packed &= (1 << row_bits) - 1
     return packed
 
@@ -186,7 +187,7 @@ def extend(columns: Columns, count: int, fills: dict[str, float]) -> None:
     for name, fill in fills.items():
         old = columns.get(name)
         added = np.array(fill).repeat(count if old is None else count - len(old))
-        columns[name] = added if old is None else np.concatenate([old, added])
+        columns[name] = added if len(added) == count else np.concatenate([old, added])
 
 
 class _Part(msgspec.Struct):
