@@ -9,7 +9,7 @@ from laterank.producers.simulator.spec import JobSpec
 from laterank.producers.simulator.truth import Truth
 
 # Seeds below this are for tuning. Reported figures come from the seeds from here on.
-FIRST_HELD_OUT_SEED = 12_000_000
+FIRST_HELD_OUT_SEED = 13_000_000
 # The first three have the settings that `laterank env` gives NCCL 2.30. `_recording` defines each.
 RECORDINGS = ("env", "grouped", "graphs", "defaults", "old", "old-slow", "lossy")
 WITH_ENV = RECORDINGS[:3]
@@ -98,6 +98,8 @@ def _common(rng: random.Random, job: Job, step_s: float) -> Options:
         "gpus_per_host": rng.choice((8, 8, 4)),
         "step_s": step_s,
         "layers": rng.choice((2, 3, 4, 8, 12)),
+        # A transformer's layers are alike, and those of most other models are not.
+        "layer_spread": (0, 0.2, 0, 0.5, 0, 1, 0.3)[job.seed % 7],
         "transfer_share": _between(rng, 0.05, 0.35),
         "scalar_sync": rng.random() < 0.3,
         "run_ahead": rng.random() < 0.15,

@@ -13,7 +13,7 @@ Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Purpose = Literal["world", "data", "replica", "tensor", "pipeline", "expert", "embedding"]
 # Each use of randomness has a stream of its own, so that changing one option leaves the rest as it was.
-Use = Literal["names", "culprit", "speeds", "step", "dumps", "loss", "disturbance", "polling"]
+Use = Literal["names", "culprit", "speeds", "step", "dumps", "loss", "disturbance", "polling", "layers"]
 
 
 def random(spec: JobSpec, use: Use, step: int = 0) -> np.random.Generator:

@@ -178,7 +178,8 @@ class Program:
         traffic = 1 if launch.purpose == "pipeline" else 2 if op == ALL_REDUCE else size - 1
         wanted = cluster.spec.transfer_share * launch.volume * self.work_unit_s * speed / traffic
         size_bytes = int(min(max(wanted, _MESSAGE_BYTES[0]), _MESSAGE_BYTES[1]))
-        spare_bits = size_bytes.bit_length() - 3
+        # Sizes are round numbers, but not so round that unlike layers get the same.
+        spare_bits = size_bytes.bit_length() - (10 if cluster.spec.layer_spread else 3)
         return size_bytes >> spare_bits << spare_bits
 
 

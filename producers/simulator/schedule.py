@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from laterank.producers.simulator.cluster import Purpose
+from laterank.producers.simulator.cluster import Purpose, random
 from laterank.producers.simulator.spec import JobSpec
 
 # What the compute stream waits for after a launch: that kernel, the communicator's previous one, or nothing.
@@ -37,6 +37,9 @@ class _Stage:
         self.step_work = (1 + _BACKWARD) * spec.layers * spec.chunks * spec.microbatches
         self.gradients = spec.gradients if spec.replicas > 1 else None
         self.sharded = self.gradients in ("fsdp", "hybrid")
+        # By layer, against the mean. They are drawn apart, as an embedding has many weights and little work.
+        shares = random(spec, "layers").lognormal(0, spec.layer_spread, (2, spec.layers))
+        self.layer_work, self.layer_size = (shares / shares.mean(axis=1, keepdims=True)).tolist()
         # The optimizer's update for the step before. ZeRO does it between its two collectives.
         self.work = 0.0 if self.gradients == "zero" else _OPTIMIZER_SHARE * self.step_work
 
@@ -67,26 +70,30 @@ class _Stage:
         if self.spec.tensor > 1:
             self.launch("tensor", "AllReduce", 1.0)
 
-    def forward(self) -> None:
+    def gather(self, layer: int, wait: Wait) -> None:
         if self.sharded:
-            self.launch("data", "AllGather", 2.0, "none")
-        for _ in range(self.spec.layers):
-            if self.sharded:
-                # Fetches the next layer while this one runs. With one layer there is nothing to prefetch.
-                self.launch("data", "AllGather", 2.0, "previous" if self.spec.layers > 1 else "own")
-            self.layer(1.0)
+            self.launch("data", "AllGather", 2.0 * self.layer_size[layer], wait)
+
+    def forward(self) -> None:
+        layers = self.spec.layers
+        self.gather(0, "none")
+        for layer in range(layers):
+            # Fetches the next layer while this one runs. With one layer there is nothing to prefetch.
+            self.gather((layer + 1) % layers, "previous" if layers > 1 else "own")
+            self.layer(self.layer_work[layer])
 
     def backward(self, *, last_microbatch: bool) -> None:
         layers = self.spec.layers
         for layer in reversed(range(layers)):
-            if self.sharded and layer > 0:
-                self.launch("data", "AllGather", 2.0, "previous" if layer == layers - 1 else "none")
-            self.layer(_BACKWARD)
+            if layer > 0:
+                self.gather(layer - 1, "previous" if layer == layers - 1 else "none")
+            self.layer(_BACKWARD * self.layer_work[layer])
+            size = self.layer_size[layer]
             if self.sharded:
-                self.launch("data", "ReduceScatter", 4.0, "previous" if layer else "own")
+                self.launch("data", "ReduceScatter", 4.0 * size, "previous" if layer else "own")
             if last_microbatch and self.gradients in ("overlap", "hybrid"):
                 purpose: Purpose = "replica" if self.sharded else "data"
-                volume = self.step_work / layers / self.spec.chunks
+                volume = size * self.step_work / layers / self.spec.chunks
                 self.launch(purpose, "AllReduce", volume, "none" if layer else "own")
 
     def one_forward_one_backward(self) -> None:

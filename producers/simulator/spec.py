@@ -55,6 +55,9 @@ class JobSpec(BaseModel):
     )
     grouped: int = Field(1, ge=1, le=64, description="launch each gradient collective as a group of so many")
     layers: int = Field(4, ge=1, le=1024, description="layers in a stage, or in each of its chunks")
+    layer_spread: float = Field(
+        0.0, ge=0, le=2, description="deviation of the layers' work, and apart from that of their sizes"
+    )
     microbatches: int = Field(1, ge=1, le=1024, description="microbatches whose gradients a step adds up")
     transfer_share: float = Field(
         0.15, gt=0, le=0.5, description="sets message sizes: transfer time against compute time"

@@ -19,6 +19,7 @@ LAYOUTS = {
     "two": {"gpus": 2},
     "overlap": {"gradients": "overlap"},
     "fsdp": {"gradients": "fsdp", "gpus": 16},
+    "unlike-layers": {"gradients": "fsdp", "layer_spread": 1},
     "fsdp-one-layer": {"gradients": "fsdp", "layers": 1},
     "tensor": {"gpus": 16, "tensor": 4, "gradients": "zero"},
     "short-pipeline": {"gpus": 4, "pipeline": 4, "microbatches": 2},
@@ -104,6 +105,16 @@ def test_a_pipeline_has_the_textbook_bubble(chunks, bubble):
     step, program = next(engine.steps()), engine.program
     waiting_s = np.maximum.reduceat(step.stopped_s - step.started_s, program.first_record)
     assert waiting_s[program.slot_gpu == 0].sum() / step.after.gpu_s[0] == pytest.approx(bubble, abs=0.02)
+
+
+@pytest.mark.parametrize(("layer_spread", "least", "most"), [(0, 1, 1), (0.5, 7, 8)])
+def test_unlike_layers_give_buckets_whose_sizes_and_spacings_repeat_in_each_step(layer_spread, least, most):
+    spec = JobSpec(gradients="overlap", layers=8, layer_spread=layer_spread, jitter=0, duration_s=1)
+    sizes = [row["bytes"] for row in records(spec) if row["rank"] == 0]
+    assert sizes[:8] == sizes[8:16] and least <= len(set(sizes)) <= most
+    engine = Engine(Cluster(spec))
+    spacings_s = np.diff(next(engine.steps()).enqueued_s[engine.program.gpu == 0])
+    assert least <= len(set(spacings_s.round(6))) <= most
 
 
 def test_hybrid_sharding_gathers_within_hosts_and_reduces_across_them_once_a_step():
