@@ -152,11 +152,17 @@ def _interleave(spec: JobSpec, stages: list[_Stage]) -> None:
                 stage.backward(last_microbatch=in_last_round and backward % size == size - 1)
                 if number > 0 or backward // size % spec.chunks < spec.chunks - 1:
                     sends.append((number, (number - 1) % size))
-        taking_part = tuple(sorted({number for pair in sends for number in pair}))
-        for number in taking_part:
-            lanes = [("Send", receiver) for sender, receiver in sends if sender == number]
-            lanes += [("Recv", sender) for sender, receiver in sends if receiver == number]
-            stages[number].launch_lanes(taking_part, lanes)
+        # Of two stages, each is both neighbours of the other. NCCL runs a second Send to one peer afterwards.
+        _launch_together(stages, list(dict.fromkeys(sends)))
+        _launch_together(stages, [pair for place, pair in enumerate(sends) if pair in sends[:place]])
+
+
+def _launch_together(stages: list[_Stage], sends: list[tuple[int, int]]) -> None:
+    taking_part = tuple(sorted({number for pair in sends for number in pair}))
+    for number in taking_part:
+        lanes = [("Send", receiver) for sender, receiver in sends if sender == number]
+        lanes += [("Recv", sender) for sender, receiver in sends if receiver == number]
+        stages[number].launch_lanes(taking_part, lanes)
 
 
 def nominal_work(spec: JobSpec) -> float:

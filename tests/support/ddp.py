@@ -1,6 +1,6 @@
 """Records of a data-parallel job whose layers and gradient buckets differ in size, as a real model's do.
 
-It shares no code with the simulator, whose layers are all alike.
+It shares no code with the simulator.
 """
 
 import json

@@ -117,6 +117,13 @@ def test_unlike_layers_give_buckets_whose_sizes_and_spacings_repeat_in_each_step
     assert least <= len(set(spacings_s.round(6))) <= most
 
 
+def test_two_sends_to_one_peer_do_not_run_at_once():
+    engine = Engine(Cluster(JobSpec(**LAYOUTS["two-interleaved"])))
+    program, step = engine.program, next(engine.steps())
+    sends = (program.gpu == 0) & (program.op == OPS.index("Send"))
+    assert (step.started_s[sends][1:] >= step.stopped_s[sends][:-1]).all()
+
+
 def test_hybrid_sharding_gathers_within_hosts_and_reduces_across_them_once_a_step():
     rows = records(JobSpec(gpus=12, gpus_per_host=4, gradients="hybrid", microbatches=3, duration_s=0.1))
     seen = Counter((row["op"], row["nranks"], row["nnodes"]) for row in rows)
