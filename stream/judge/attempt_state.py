@@ -8,7 +8,7 @@ from laterank.model.verdicts import Verdict
 from laterank.model.wording import listed
 from laterank.stream.columns import Array, Columns, length, take
 from laterank.stream.judge.activity import Activity
-from laterank.stream.judge.constants import LEAST_COVERAGE, SILENT_STEPS, SILENT_US, WHOLE_FOR_HEALTHY
+from laterank.stream.judge.constants import LEAST_COVERAGE, WHOLE_FOR_HEALTHY
 from laterank.stream.judge.frozen_counts import FrozenCounts
 from laterank.stream.judge.incident_tracker import IncidentTracker, Moment
 from laterank.stream.judge.layout import Layout
@@ -128,7 +128,7 @@ class AttemptState(msgspec.Struct):
         if live.all():
             return
         departed, absent_us = self.liveness.departed(self.layout), self.liveness.absent_us(self.layout)
-        absent = ~live & ~departed & (absent_us > max(SILENT_STEPS * self.scorer.step_us, SILENT_US))
+        absent = ~live & ~departed & (absent_us > self.scorer.silent_us())
         self.departed, self.absent_gpus = int((departed & ~live).sum()), np.flatnonzero(absent).tolist()
         self.absent_share = float((absent_us * absent).mean()) / max(self.last_us - self.started_us, 1)
 

@@ -65,8 +65,8 @@ WHOLE_WITHOUT_LOSS, WHOLE_WITH_LITTLE_LOSS = 0.98, 0.9
 NOT_WAITED_FOR = 0.25
 # With fewer whole collectives than this, a fault could hide, and no job is called healthy.
 WHOLE_FOR_HEALTHY = 0.7
-# A GPU has stopped reporting after this many steps or windows, and no sooner than this.
-SILENT_STEPS, SILENT_US = 4, 6_000_000
+# A GPU has stopped reporting after this many steps or windows, this many dumps, and no sooner than this.
+SILENT_STEPS, SILENT_DUMPS, SILENT_US = 4, 2, 6_000_000
 
 # Attribute
 

@@ -38,6 +38,8 @@ class Scorer(msgspec.Struct):
     # The latest samples, which join the past if no GPU comes under suspicion soon after them.
     unproven: list[tuple[float, float, Columns]] = []
     step_us: float = 0
+    # The time since their records before, for the GPUs of the latest window: the least of them.
+    dump_us: int = 0
     # How many samples make the span over which a fault must last.
     span_samples: int = 4
     cut_us: int = 0
@@ -148,11 +150,16 @@ class Scorer(msgspec.Struct):
         return float(self.history[WALL, gpu, -samples:].sum())
 
     def live(self, now_us: int, options: StageOptions) -> Array:
-        patience_us = max(constants.SILENT_STEPS * max(self.step_us, options.window_us), constants.SILENT_US)
+        patience_us = max(self.silent_us(), constants.SILENT_STEPS * options.window_us)
         if not self.step_us:
             patience_us = constants.LONGEST_STEP_US
         live: Array = now_us - self.gpus["seen_us"] <= patience_us
         return live
+
+    def silent_us(self) -> float:
+        """After so long without a record, a GPU has stopped reporting."""
+        steps_us, dumps_us = constants.SILENT_STEPS * self.step_us, constants.SILENT_DUMPS * self.dump_us
+        return max(steps_us, dumps_us, constants.SILENT_US)
 
     def resolve_after_us(self, options: StageOptions) -> float:
         return max(options.resolve_after_s * 1e6, options.page_after_steps * self.step_us)
@@ -214,6 +221,8 @@ class Scorer(msgspec.Struct):
             extend(self.gpus, len(layout.gpus), _GPU_STATE)
         series, kept = rows["series"], 1 - constants.COUNT_FADING
         records = layout.per_gpu(series, rows["ops"])
+        if seen_us := int(self.gpus["seen_us"][records > 0].max()):
+            self.dump_us = now_us - seen_us
         self.gpus["seen_us"][records > 0] = now_us
         for name, amounts in (("records", records), ("expected", layout.per_gpu(series, rows["expected"]))):
             self.gpus[name] = self.gpus[name] * np.where(records > 0, kept, 1) + amounts

@@ -187,3 +187,11 @@ def test_a_send_between_two_ranks_at_the_start_is_no_sign_of_lost_records():
 def test_two_hosts_that_an_unrecorded_all_to_all_ties_are_not_named():
     views = simulate(**SLOW_GPU, gpus=32, experts=16, layers=2, culprits=[11], nccl_version="2.28")
     assert ([job["verdict"] for job in views["jobs"]], views.pages()) == (["insufficient_data"], [])
+
+
+@pytest.mark.parametrize("dump_every_s", [7, 10, 30])
+def test_a_gpu_between_two_rare_dumps_has_not_stopped_reporting(dump_every_s):
+    options = StageOptions(dump_interval_s=dump_every_s)
+    views = simulate(options, gpus=16, step_s=1, duration_s=10 * dump_every_s, dump_every_s=dump_every_s)
+    assert [(job["verdict"], job["blind_spots"]) for job in views["jobs"]] == [("healthy", [])]
+    assert not any("stopped reporting" in (row["missing"] or "") for row in views.raw("jobs"))
