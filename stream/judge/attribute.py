@@ -26,10 +26,12 @@ class Waiting:
     waited_for: Array
 
 
-def find_waiting(layout: Layout, shares: Array) -> Waiting:
+def find_waiting(layout: Layout, shares: Array, once: Array | float = 0) -> Waiting:
+    """`once` is one collective's share of those in a GPU's step that overlap, or 0 if that is unknown."""
     late, carried, paid, held_up = (above_peers(layout, shares[row]) for row in (LATE, CARRIED, PAID, LANES))
     carried = np.maximum(carried, 0)
-    paid = np.clip(paid, 0, carried)
+    # No bucket shows more than the lag at the end of the step, which is paid for even if no drop shows it.
+    paid = np.clip(paid, carried * once, carried)
     # The nearer the peers come to never leaving NCCL, the less of the final delay shows as lateness.
     likely_paid = np.minimum(paid / np.maximum(1 - carried, constants.SATURATED), carried)
     # In an all-to-all the slow GPUs wait least, so the typical peer is counted from the other end.

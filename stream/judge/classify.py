@@ -22,10 +22,14 @@ def _is_dwarfed(case: Suspicion) -> bool:
 
 
 def _may_wait_for_host_mate(case: Suspicion) -> bool:
-    """Without Send and Recv, waiting in an all-to-all within the host passes for own time."""
-    layout, score = case.layout, case.run.score
-    worst = score[layout.host == layout.host[case.gpu]].max()
-    return not layout.sends[case.gpu] and bool(score[case.gpu] < constants.TIED * worst)
+    return bool(_may_wait_on_host(case.layout, case.run.score, np.array([case.gpu]))[0])
+
+
+def _may_wait_on_host(layout: Layout, score: Array, gpus: Array) -> Array:
+    """For GPUs of one host. Without Send and Recv, waiting in an all-to-all there passes for own time."""
+    worst = score[layout.host == layout.host[gpus[0]]].max()
+    may_wait: Array = ~layout.sends[gpus] & (score[gpus] < constants.TIED * worst)
+    return may_wait
 
 
 def _may_be_in_first_step(case: Suspicion) -> bool:
@@ -154,6 +158,7 @@ def same_cause(case: Suspicion) -> tuple[list[int], bool]:
         return [gpu, *mates[mates != gpu].tolist()], len(mates) == 1
     gpus = case.alike()
     gpus = gpus[layout.host[gpus] == layout.host[gpu]]
+    gpus = gpus[~_may_wait_on_host(layout, score, gpus)]
     if is_whole_host(layout, gpus):
         return [gpu, *gpus[gpus != gpu].tolist()], len(gpus) == 1 or not case.scorer.losses.are_many()
     # Neighbouring ranks that are equally late may be waiting for one of them in an unrecorded all-to-all.

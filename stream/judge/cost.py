@@ -43,10 +43,19 @@ def job_pace(amounts: Array) -> tuple[float, float]:
     return float(amounts[WALL, measured].mean()), float(amounts[OPS, measured].mean())
 
 
-def assess(layout: Layout, cohort: Array, amounts: Array, past: Past, page_score: float) -> Assessment:
+def assess(
+    layout: Layout, cohort: Array, amounts: Array, past: Past, page_score: float, once: Array | float = 0
+) -> Assessment:
+    """`once` is as for `find_waiting`."""
     shares, own = shares_of(amounts, cohort)
-    waiting, (wall_us, ops), nothing = find_waiting(layout, shares), job_pace(amounts), np.zeros(len(own))
-    lengthened, grown = past.compare(own, wall_us / ops) if past.known else (0.0, nothing)
+    waiting, (wall_us, ops), nothing = (
+        find_waiting(layout, shares, once),
+        job_pace(amounts),
+        np.zeros(len(own)),
+    )
+    lengthened, grown = (
+        past.compare(own, wall_us / ops, layout.typical_share) if past.known else (0.0, nothing)
+    )
     excess, estimate, least = find_excess(layout, own, waiting, grown, lengthened, page_score)
 
     high = np.clip(excess, 0, 1)

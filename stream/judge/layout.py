@@ -26,6 +26,10 @@ def _numbered(keys: Iterable[Hashable]) -> Array:
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
 
 
+def _typical_share(on_one_host: Array) -> Array:
+    return TYPICAL * np.where(on_one_host < 1, np.minimum(2 * (1 - on_one_host), 1), 1)
+
+
 class Layout(msgspec.Struct, dict=True):
     """Series join at the end, so the numbers of series, GPUs and channels stay valid until `keep`.
 
@@ -156,8 +160,12 @@ class Layout(msgspec.Struct, dict=True):
         size = np.bincount(group)
         most = np.zeros_like(size)
         np.maximum.at(most, cells // count, members)
-        shares: Array = TYPICAL * np.where(most < size, np.minimum(2 * (1 - most / size), 1), 1)
-        return shares
+        return _typical_share(most / size)
+
+    @cached_property
+    def typical_share(self) -> float:
+        """The same for the whole job."""
+        return float(_typical_share(np.bincount(self.host).max() / len(self.gpus)))
 
     @cached_property
     def widest(self) -> tuple[Array, Array, Array]:

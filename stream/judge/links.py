@@ -177,8 +177,11 @@ class _Transfers:
         onset_us = int(rated["onset_us"].min())
         if self._may_be_waiting(rows, onset_us):
             return -1
-        # Hosts whose clocks are ahead show the same moment later. Wait for them, unless all is slow already.
-        throughout = self.rated["slow"][self.rated["between_hosts"]].all()
+        # Hosts whose clocks are ahead show the same moment later. Wait for them, unless all have shown it.
+        shown = {self._layout.host[gpu] for row in rows for gpu in self._groups[row].gpus}
+        throughout = (
+            len(shown) > self._layout.host.max() or self.rated["slow"][self.rated["between_hosts"]].all()
+        )
         samples = scorer.span_samples + (0 if throughout else scorer.skewed_windows())
         return onset_us if self._since_us(onset_us) >= samples * self._sample_us else -1
 

@@ -65,7 +65,7 @@ class Past(msgspec.Struct):
         if len(self.ops) <= constants.LEAST_PAST_SAMPLES or was_warm_up:
             self.first_period_us, self.first_estimate = self.period_us, self.usual["estimate"].copy()
 
-    def compare(self, own: Array, period_us: float) -> tuple[float, Array]:
+    def compare(self, own: Array, period_us: float, typical_share: float) -> tuple[float, Array]:
         """The share of the present steps by which they are longer than the work explains, and the share of
         own time that each GPU has gained beyond a typical one."""
         step_ratio, past_own = (
@@ -74,7 +74,7 @@ class Past(msgspec.Struct):
         )
         # If a typical GPU computes for longer, the work has grown, and that is nobody's fault. If it seems to
         # compute for less, its waiting overlaps computation.
-        work_ratio = max(typical_of(own / past_own) * step_ratio, 1)
+        work_ratio = max(typical_of(own / past_own, typical_share) * step_ratio, 1)
         grown = nan_as_zero(own - past_own * work_ratio / step_ratio)
         grown -= constants.UNEVEN_GROWTH * (work_ratio - 1) * past_own / step_ratio
         return max(1 - work_ratio / step_ratio, 0), grown

@@ -32,7 +32,7 @@ def quantile(values: Array, share: float) -> float:
     return float(np.partition(values, place, axis=None)[place])
 
 
-def typical_of(values: Array) -> float:
+def typical_of(values: Array, share: float = TYPICAL) -> float:
     """The typical one of the values that are known; 1 if none is."""
     values = np.sort(values[~np.isnan(values)])
-    return float(values[int((len(values) - 1) * TYPICAL)]) if len(values) else 1.0
+    return float(values[int((len(values) - 1) * share)]) if len(values) else 1.0

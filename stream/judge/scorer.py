@@ -124,7 +124,9 @@ class Scorer(msgspec.Struct):
         amounts = span.sum(axis=2, dtype=float)
         if trimmed:
             amounts -= span[:, :, self.sample_periods_us()[-samples:].argmax()]
-        return assess(layout, self.steps.cohort, amounts, self.past, page_score)
+        return assess(
+            layout, self.steps.cohort, amounts, self.past, page_score, self.steps.once_in_step(layout)
+        )
 
     def suspect(self) -> None:
         """Raises a doubt, which like an incident lasts through a lull."""
@@ -229,7 +231,7 @@ class Scorer(msgspec.Struct):
 
     def _add_sample(self, layout: Layout, sample: Array, options: StageOptions) -> None:
         past, page_score = self.past, options.page_score
-        one = assess(layout, self.steps.cohort, sample, past, page_score)
+        one = assess(layout, self.steps.cohort, sample, past, page_score, self.steps.once_in_step(layout))
         late = one.waiting.late
         signals = np.array([late - one.waiting.hidden, one.estimate])
         if past.known:

@@ -132,6 +132,15 @@ class Steps(msgspec.Struct):
         shares: Array = self.launch_shares()[layout.of_series["channel"][self.counter]]
         return shares
 
+    def once_in_step(self, layout: Layout) -> Array | float:
+        """By GPU: one launch's share of those in a step that overlap. 0 until the buckets' sizes show a step."""
+        if self.sizes.ops == 1:
+            return 0
+        facts, steps = layout.of_series, self.series["ops"][self.counter[0]] / self.sizes.ops
+        launches = np.bincount(facts["gpu"], self.launches()[facts["channel"]] * self.overlaps)
+        shares: Array = steps / np.maximum(launches, steps)
+        return shares
+
     def shows_carry_over(self, layout: Layout, gpu: int) -> bool:
         """Whether enough of its counter's launches were recorded in a row for any overlap to show."""
         channel = layout.of_series["channel"][self.counter[gpu]]

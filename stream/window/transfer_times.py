@@ -5,16 +5,23 @@ import numpy as np
 from laterank.stream.columns import Columns, Runs, changes, distinct, grouped, order_by, take
 from laterank.stream.window.series import SeriesTable
 
+# If fewer of a window's collectives last as long as the one before, that is chance. Taken for a group, two of
+# them would pass for one transfer at twice the true speed.
+_GROUPED_SHARE = 0.2
+
 
 def fastest_transfers(records: Columns, series_table: SeriesTable, cells: Runs) -> Columns:
     """The shortest time for each path and size. A path is a communicator's op, or a sender and receiver."""
     # The collectives of a group share one duration, so together they are one transfer.
-    opens_launch = ~records["joined"]
+    joined = records["joined"]
+    if joined.any():
+        joined = joined & cells.spread(cells.sum(joined) >= _GROUPED_SHARE * cells.sizes)
+    opens_launch = ~joined
     opens_launch[cells.starts] = True
     launches = Runs(opens_launch)
     # A collective that was timed on the CPU may read far too short, and the shortest of many ranks' would.
     mistimed = records["cpu_timed"] & ~series_table.facts["p2p"][records["series"]]
-    usable = (records["exec_us"] > 0) & ~records["joined"] & ~mistimed
+    usable = (records["exec_us"] > 0) & ~joined & ~mistimed
     rows = {name: records[name] for name in ("series", "window", "peer", "exec_us")}
     rows = take(rows | {"cell": cells.numbers()}, launches.starts) | {"bytes": launches.sum(records["bytes"])}
     rows = take(rows, usable[launches.starts])

@@ -92,3 +92,24 @@ def test_a_gpu_without_peers_that_was_always_slow_is_not_called_healthy():
     assert (views.pages(), job["verdict"]) == ([], "insufficient_data")
     assert "no peer" in job["missing"]
     assert [job["verdict"] for job in simulate(**spec | {"culprits": []})["jobs"]] == ["healthy"]
+
+
+def test_a_slow_host_that_has_most_of_the_gpus_is_not_taken_for_more_work():
+    spec = {
+        "gpus": 12,
+        "fault": "slow_host",
+        "culprits": [0],
+        "factor": 1.15,
+        "onset_s": 20,
+        "duration_s": 36,
+    }
+    [page] = simulate(step_s=0.2, **spec).pages()
+    assert (page["host"], page["score"]) == ("sim-01", pytest.approx(0.12, abs=0.02))
+
+
+def test_host_mates_that_may_only_wait_for_a_slower_gpu_are_no_suspects():
+    spec = {"seed": 10000009, "gpus": 16, "experts": 8, "gradients": "fsdp", "grouped": 4, "layers": 1}
+    spec |= {"layer_spread": 1, "cpu_share": 2.6, "transfer_share": 0.06, "require_kernel_timing": True}
+    spec |= SLOW_GPU | {"fault": "slow_cpu"}
+    [page] = simulate(**spec).pages()
+    assert [(each["host"], each["pid"]) for each in page["suspects"]] == culprits(spec)

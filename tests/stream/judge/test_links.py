@@ -94,3 +94,14 @@ def test_a_slow_nic_that_only_a_pipelines_lanes_cross_is_found():
     layout = {"gpus": 16, "gpus_per_host": 4, "tensor": 2, "pipeline": 4, "microbatches": 16, "layers": 2}
     [page] = simulate(**layout | SLOW_NIC, step_s=0.9, culprits=[9], scalar_sync=True).pages()
     assert (page["verdict"], page["host"]) == ("slow_link", "sim-03")
+
+
+def test_two_collectives_that_take_equally_long_by_chance_are_no_faster_transfer():
+    spec = {"seed": 11000008, "gpus": 16, "gradients": "hybrid", "layers": 2, "layer_spread": 1}
+    assert simulate(**spec, step_s=0.12, transfer_share=0.236, jitter=0.0134, duration_s=30).pages() == []
+
+
+def test_clocks_that_differ_are_not_waited_for_once_every_host_has_shown_the_slow_link():
+    spec = {"seed": 12000020, "gpus": 16, "tensor": 8, "layers": 2, "skew_s": 10, "end_s": 55}
+    views = simulate(**spec | SLOW_NIC | {"duration_s": 70})
+    assert [page["verdict"] for page in views.pages()] == ["slow_link"]
