@@ -176,7 +176,7 @@ class AttemptState(msgspec.Struct):
         if "unseen_waiting" in self.blind_spots:
             return BLIND_SPOTS["unseen_waiting"]
         if self.scorer.has_suspect:
-            return _UNDECIDED
+            return BLIND_SPOTS["ring_overlap"] if "ring_overlap" in self.blind_spots else _UNDECIDED
         return BLIND_SPOTS["no_peers"] if self.scorer.is_uneven else None
 
     def signal(self, signal: Signal, now_us: int | None = None) -> None:

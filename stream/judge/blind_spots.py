@@ -33,6 +33,7 @@ def find_blind_spots(
         "graph_replays": bool(scorer.steps.series["replays"].any()),
         "drifting_hosts": scorer.drifts,
         "no_peers": bool(layout.lacks_peers.any()),
+        "ring_overlap": scorer.has_suspect and not attempt.incidents.active and bool(layout.in_ring.any()),
     }
     return [name for name, holds in found.items() if holds]
 

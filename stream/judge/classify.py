@@ -6,8 +6,9 @@ import numpy as np
 
 from laterank.stream.columns import Array
 from laterank.stream.judge import constants, drift
+from laterank.stream.judge.experts import has_more_tokens
 from laterank.stream.judge.layout import Layout
-from laterank.stream.judge.measure import PAUSED, ROWS, WALL, own_by_sample
+from laterank.stream.judge.measure import PAUSED, ROWS, WALL, own_by_sample, periods_of
 from laterank.stream.judge.quantiles import group_quantile
 from laterank.stream.judge.scorer import LOST
 from laterank.stream.judge.suspicion import Suspicion
@@ -41,23 +42,37 @@ def _may_be_in_first_step(case: Suspicion) -> bool:
 
 def _writes_checkpoints(case: Suspicion) -> bool:
     """Rank 0 pauses again and again by design. Any other GPU must have done so several times."""
-    scorer, gpu = case.scorer, case.gpu
-    span = scorer.history[:, gpu, -case.samples :]
+    layout, scorer, gpu, span = case.layout, case.scorer, case.gpu, case.scorer.latest(case.samples)
     # Lateness is measured from a mean that includes the GPU itself, so one of two shows half of its pause.
-    paused_us = span[PAUSED] / (1 - 1 / max(case.layout.replicas[gpu], 2))
-    if case.layout.sends[gpu] and scorer.past.known:
+    paused_us = span[PAUSED, gpu] / (1 - 1 / max(layout.replicas[gpu], 2))
+    if layout.sends[gpu] and scorer.past.known:
         # Peers that wait out a pause in Send and Recv are on time for the collective that would show it.
-        slowdown = scorer.sample_periods_us()[-case.samples :] / scorer.past.period_us
+        slowdown = periods_of(span) / scorer.past.period_us
         stood_still = slowdown > constants.PAUSE_SLOWDOWN
-        paused_us = np.maximum(paused_us, span[WALL] * (1 - 1 / slowdown) * stood_still)
+        paused_us = np.maximum(paused_us, span[WALL, gpu] * (1 - 1 / slowdown) * stood_still)
     pauses = int((paused_us > 0).sum())
     # In a job with long steps, every step's delay is a long one.
-    if pauses >= constants.FAULTY_SHARE * case.samples:
+    if pauses >= constants.FAULTY_SHARE * len(paused_us):
         return False
-    mostly = paused_us.sum() > constants.PART_OF_WORST * case.run.score[gpu] * scorer.span_us(
-        gpu, case.samples
-    )
-    return bool(mostly and (pauses < scorer.span_samples or case.layout.leads_its_peers[gpu]))
+    mostly = paused_us.sum() > constants.PART_OF_WORST * case.run.score[gpu] * span[WALL, gpu].sum()
+    # Where every host writes its own part, the others pause while rank 0 does.
+    beside_leader = span[PAUSED, layout.leads_its_peers].sum(axis=0) >= constants.PART_OF_WORST * paused_us
+    is_writer = layout.leads_its_peers[gpu] or paused_us[beside_leader].sum() > paused_us.sum() / 2
+    return bool(mostly and (pauses < scorer.span_samples or is_writer))
+
+
+def _has_more_tokens(case: Suspicion) -> bool:
+    """A GPU whose experts get more tokens than the others is late because it has more to do."""
+    return has_more_tokens(case.layout, case.scorer, case.gpu, case.run, case.samples, case.page_score)
+
+
+def _may_overlap_in_ring(case: Suspicion) -> bool:
+    """Ring attention passes blocks on beside its computation, and each hop shows the same slight lag again.
+
+    Only longer steps, or lateness in collectives, show that such a GPU costs time.
+    """
+    is_late = case.trimmed.waiting.late[case.gpu] >= constants.PART_OF_WORST * case.cost
+    return case.layout.in_ring[case.gpu] and not (case.is_proven or is_late)
 
 
 def _may_overlap_unseen(case: Suspicion) -> bool:
@@ -77,13 +92,20 @@ def _may_drift(case: Suspicion) -> bool:
     settled = drift.settled(scorer.sample_periods_us(), scorer.steps.started_unevenly())
     if scorer.drifts or settled.sum() < constants.SAMPLES_IN_SPAN:
         return True
-    leads = drift.leads_of(own_by_sample(scorer.history[:ROWS, :, settled], scorer.steps.cohort), gpu)
+    own = own_by_sample(scorer.history[:ROWS, :, settled], scorer.steps.cohort)
+    lost, peers, host = scorer.history[LOST][:, settled], case.layout.peers(gpu), case.layout.host
+    alike = case.alike()
+    if host.max() and is_whole_host(case.layout, alike[host[alike] == host[gpu]]):
+        # Uneven batches blur each GPU's lead, and that of a whole host much less.
+        own, lost, excess = (_by_host(host, each) for each in (own, lost, excess))
+        peers, gpu = np.unique(host[peers]), host[gpu]
+    leads = drift.leads_of(own, gpu)
     wandering = drift.wandering(leads)
     # A fault that has just begun changes the leads too, but it does not keep the pace.
-    scorer.drifts = bool(case.run.added[gpu] < case.page_score) and (
+    scorer.drifts = bool(case.run.added[case.gpu] < case.page_score) and (
         wandering > constants.SURE_WANDERING_PART
         or drift.built_up(leads)
-        or drift.peers_spread_out(excess[case.layout.peers(gpu)], excess[gpu])
+        or drift.peers_spread_out(excess[peers], excess[gpu])
     )
     scorer.undecided |= scorer.drifts
     return (
@@ -91,10 +113,18 @@ def _may_drift(case: Suspicion) -> bool:
         # A small cost is within what drift and the estimate's own error can give.
         or case.cost < constants.UNPROVEN_SCORES * case.page_score
         or wandering > constants.WANDERING_PART
-        or not drift.is_steady(scorer.history[LOST, gpu, settled])
+        or not drift.is_steady(lost[gpu])
         # Where CPUs run ahead, the lag from the start-up stays for hundreds of steps, and shifts all waiting.
         or scorer.steps.started_last(case.layout, case.alike(), scorer.step_us)
     )
+
+
+def _by_host(host: Array, values: Array) -> Array:
+    """Each host's mean, from values by GPU."""
+    sums = np.zeros((host.max() + 1, *values.shape[1:]))
+    np.add.at(sums, host, values)
+    means: Array = (sums.T / np.bincount(host)).T
+    return means
 
 
 def _may_wait_unrecorded(case: Suspicion) -> bool:
@@ -131,6 +161,8 @@ EXCUSES: tuple[Callable[[Suspicion], bool], ...] = (
     _writes_checkpoints,
     _may_wait_unrecorded,
     _is_tied_to_other_hosts,
+    _has_more_tokens,
+    _may_overlap_in_ring,
     _may_overlap_unseen,
     _may_drift,
 )
@@ -158,9 +190,9 @@ def same_cause(case: Suspicion) -> tuple[list[int], bool]:
         return [gpu, *mates[mates != gpu].tolist()], len(mates) == 1
     gpus = case.alike()
     gpus = gpus[layout.host[gpus] == layout.host[gpu]]
-    gpus = gpus[~_may_wait_on_host(layout, score, gpus)]
     if is_whole_host(layout, gpus):
-        return [gpu, *gpus[gpus != gpu].tolist()], len(gpus) == 1 or not case.scorer.losses.are_many()
+        may_wait = case.scorer.losses.are_many() or _may_wait_on_host(layout, score, gpus).any()
+        return [gpu, *gpus[gpus != gpu].tolist()], len(gpus) == 1 or not may_wait
     # Neighbouring ranks that are equally late may be waiting for one of them in an unrecorded all-to-all.
     tied = gpus[(score[gpus] >= constants.TIED * score[gpu]) & np.isin(gpus, layout.peers(gpu))]
     if _are_neighbours(tied) and not layout.exchanges[gpu]:

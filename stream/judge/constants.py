@@ -89,6 +89,8 @@ PART_OF_WORST = 0.5
 
 # The past is this many calm samples at most, and must have at least this many.
 PAST_SAMPLES, LEAST_PAST_SAMPLES = 24, 3
+# An evaluation's collectives count the steps for a while, so the pasts of this many counters are kept.
+KEPT_PASTS = 2
 # A sample joins the past once a whole span has shown no fault, or this many samples while there is no past.
 FIRST_PAST_DELAY = 2
 # A GPU with less own time than this, as in a benchmark of NCCL itself, has none that could be seen to grow.
@@ -149,6 +151,8 @@ BUILT_UP_PART, BUILT_UP_ERRORS = 0.15, 4
 BETWEEN_PART = 0.3
 # Longer steps prove a fault only if a typical late sample shows this part of the lengthening.
 LATE_SAMPLES_PART = 0.5
+# That is against the past, and against this many samples before the fault, which outlast a pause.
+BEFORE_SAMPLES = 5
 # Samples whose length was usually off by this share hold parts of steps. They prove nothing if that is more
 # than this part of the lengthening.
 PARTS_SWING, SWING_PART = 0.1, 0.75

@@ -8,10 +8,12 @@ from laterank.stream.judge import constants
 from laterank.stream.judge.attempt_state import AttemptState
 from laterank.stream.judge.cost import stage_own
 from laterank.stream.judge.detector import Detector, Event, WindowClosed
+from laterank.stream.judge.experts import has_more_tokens
 from laterank.stream.judge.incident_tracker import Finding
 from laterank.stream.judge.measure import PAUSED, WALL
 from laterank.stream.judge.quantiles import quantile
 from laterank.stream.judge.scorer import LOST
+from laterank.stream.judge.suspicion import fault_samples
 from laterank.stream.stage_options import StageOptions
 
 _CAUSE = "imbalance"
@@ -35,7 +37,11 @@ class Imbalance(Detector):
         if attempt.transfers_slow and not is_open:
             return
         self.usable_samples += 1
-        finding = self._heavy_stage(attempt, level) or self._taking_turns(attempt, level)
+        finding = (
+            self._heavy_stage(attempt, level)
+            or _hot_experts(attempt, level, options.page_score)
+            or self._taking_turns(attempt, level)
+        )
         if is_open:
             # Keep the incident open between checkpoints, for as long as they cost enough on average.
             patience_us = max(attempt.scorer.resolve_after_us(options), self.pause_us / level)
@@ -140,3 +146,27 @@ class Imbalance(Detector):
             score=share,
             onset_us=attempt.closed_us - int(wall_us[int(np.argmax(lost_us > level * wall_us)) :].sum()),
         )
+
+
+def _hot_experts(attempt: AttemptState, level: float, page_score: float) -> Finding | None:
+    layout, scorer = attempt.layout, attempt.scorer
+    if not layout.exchanges.any():
+        return None
+    late = nan_as_zero(scorer.gpus["score"]) * (scorer.gpus["strength"] >= 1)
+    if late[gpu := int(late.argmax())] < level * constants.IMBALANCE_SCORES:
+        return None
+    samples = fault_samples(scorer, gpu)
+    run = scorer.assess(layout, samples, page_score)
+    if not has_more_tokens(layout, scorer, gpu, run, samples, page_score):
+        return None
+    score = float(run.score[gpu])
+    return Finding(
+        verdict="imbalance",
+        summary=f"The experts of {layout.name(gpu)} get more tokens than the others, by the sizes of its "
+        f"all-to-alls. That costs {score:.0%} of the time.",
+        evidence=Evidence(kind="hot_experts", step_us=round(scorer.step_us)),
+        score=score,
+        score_low=float(run.low[gpu]),
+        score_high=float(run.high[gpu]),
+        onset_us=attempt.closed_us - round(scorer.span_us(gpu, samples)),
+    )

@@ -266,6 +266,12 @@ class Layout(msgspec.Struct, dict=True):
         return np.zeros_like(exchanges) if self.sends_are_rare else exchanges
 
     @cached_property
+    def in_ring(self) -> Array:
+        """Whether each GPU's Sends and Recvs are those of neither a pipeline nor an all-to-all."""
+        in_ring: Array = self.sends & (self.stage < 0) & ~self.exchanges
+        return in_ring
+
+    @cached_property
     def across_stages(self) -> Array:
         """By series, whether its collective joins pipeline stages."""
         facts, any_stage = self.of_series, np.zeros(len(self.series), np.int64)

@@ -179,9 +179,8 @@ class _Transfers:
             return -1
         # Hosts whose clocks are ahead show the same moment later. Wait for them, unless all have shown it.
         shown = {self._layout.host[gpu] for row in rows for gpu in self._groups[row].gpus}
-        throughout = (
-            len(shown) > self._layout.host.max() or self.rated["slow"][self.rated["between_hosts"]].all()
-        )
+        throughout = len(shown) > self._layout.host.max() and not scorer.losses.are_many()
+        throughout |= self.rated["slow"][self.rated["between_hosts"]].all()
         samples = scorer.span_samples + (0 if throughout else scorer.skewed_windows())
         return onset_us if self._since_us(onset_us) >= samples * self._sample_us else -1
 

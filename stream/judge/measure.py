@@ -17,8 +17,9 @@ from laterank.stream.judge.steps import Steps
 # LATE is how much later than the mean of its stage the GPU reached matched collectives. Of that, PAUSED came
 # in single long delays and CARRIED in collectives that overlap computation. PAID is what of CARRIED dropped.
 # JITTER is how much its lateness changed from one collective to the next.
-OPS, WALL, INSIDE, COUNTER, LANES, LATE, PAUSED, CARRIED, PAID, JITTER = range(10)
-ROWS = 10
+# The last two are no times either: its Sends and Recvs in all-to-alls, and their bytes.
+ROWS = 12
+OPS, WALL, INSIDE, COUNTER, LANES, LATE, PAUSED, CARRIED, PAID, JITTER, EXCHANGES, EXCHANGED = range(ROWS)
 
 
 def window_amounts(layout: Layout, steps: Steps, rows: Columns, lossy: bool) -> tuple[Array, Array]:
@@ -37,6 +38,9 @@ def window_amounts(layout: Layout, steps: Steps, rows: Columns, lossy: bool) -> 
     in_interval = np.minimum(rows["lap_ops"] / np.maximum(rows["expected"], 1), 1)
     amounts[COUNTER, gpu[counted]] = (inside_us * in_interval * facts["synchronous"][series])[counted]
     amounts[LANES] = layout.per_gpu(series, inside_us * facts["p2p"][series])
+    if layout.exchanges.any():
+        for row, name in ((EXCHANGES, "ops"), (EXCHANGED, "bytes")):
+            amounts[row] = layout.per_gpu(series, rows[name] * facts["exchange"][series])
     # Matching compares a rank with the mean of the others, and this with the mean of all.
     scale = ops / np.maximum(rows["matched"], 1) * (1 - 1 / facts["nranks"][series])
     scale *= ~layout.across_stages[series] * np.where(series == steps.counter[gpu], in_interval, 1)
@@ -136,6 +140,18 @@ def shares_of(amounts: Array, cohort: Array) -> tuple[Array, Array]:
     shares = amounts / np.maximum(common_us, 1) * measured
     own = 1 - shares[COUNTER] - (amounts[INSIDE] - amounts[COUNTER]) / np.maximum(amounts[WALL], 1)
     return shares, np.where(measured, own, np.nan)
+
+
+def exchange_bytes(amounts: Array) -> Array:
+    """By GPU: the mean size of its Sends and Recvs in all-to-alls."""
+    size_bytes: Array = amounts[EXCHANGED] / np.maximum(amounts[EXCHANGES], 1)
+    return size_bytes
+
+
+def periods_of(samples: Array) -> Array:
+    """From [row, GPU, sample]: the mean time between the counters' collectives in each sample."""
+    periods_us: Array = samples[WALL].sum(axis=0) / samples[OPS].sum(axis=0)
+    return periods_us
 
 
 def own_by_sample(samples: Array, cohort: Array) -> Array:

@@ -9,14 +9,12 @@ from laterank.stream.columns import Array, Columns, extend, nan_as_zero, no_ints
 from laterank.stream.judge import constants
 from laterank.stream.judge.quantiles import quantile, typical_of
 
-_USUAL = dict.fromkeys(("own", "late", "excess", "estimate"), 0.0)
-
 
 class Past(msgspec.Struct):
     # The wall time and collectives of each calm sample, as means over the GPUs.
     wall_us: list[float] = []
     ops: list[float] = []
-    # By GPU: fading means, as shares of wall time.
+    # By GPU: fading means. All but the bytes are shares of wall time.
     usual: Columns = {}
     # The mean time between collectives, and how far a sample's length usually is from what that gives.
     period_us: float = 0
@@ -54,7 +52,7 @@ class Past(msgspec.Struct):
         )
         off_us = np.convolve((all_us - all_ops * self.period_us)[steady], block, "valid")
         self.swing_us = float(np.abs(off_us).mean()) / math.sqrt(len(block))
-        extend(self.usual, len(shares["own"]), _USUAL)
+        extend(self.usual, len(shares["own"]), dict.fromkeys(shares, 0.0))
         if steady[-1]:
             self.waited += float(
                 (np.minimum(shares["estimate"], shares["late"]).max() - self.waited) / steady.sum()

@@ -10,7 +10,7 @@ from laterank.stream.judge import constants, decide, measure
 from laterank.stream.judge.cost import Assessment, assess, job_pace
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.losses import Losses
-from laterank.stream.judge.measure import OPS, ROWS, WALL, Totals
+from laterank.stream.judge.measure import OPS, ROWS, WALL, Totals, periods_of
 from laterank.stream.judge.past import Past, without_pauses
 from laterank.stream.judge.quantiles import quantile, typical_of
 from laterank.stream.judge.silences import Silences
@@ -28,6 +28,8 @@ class Scorer(msgspec.Struct):
     steps: Steps = msgspec.field(default_factory=Steps)
     totals: Totals = msgspec.field(default_factory=Totals)
     past: Past = msgspec.field(default_factory=Past)
+    # Those of earlier counters, each with its `Steps.counter`.
+    earlier_pasts: list[tuple[Array, Past]] = []
     losses: Losses = msgspec.field(default_factory=Losses)
     silences: Silences = msgspec.field(default_factory=Silences)
     # How much of the time since the window before was lost to a suspension.
@@ -85,17 +87,18 @@ class Scorer(msgspec.Struct):
         self.cut_us = self.cut_us or now_us - options.window_us
         self._count_records(layout, rows, now_us)
         rows = self._without_suspension(layout, rows)
+        counter = self.steps.counter
         moved, were_parts = self.steps.observe(layout, rows, now_us, self.past)
         layout.set_sends_aside(not self.steps.sends_in_steps(layout))
         self.losses.observe(layout, rows)
         if moved.any():
             self.totals.restart(moved)
             self.since_restart = 0
-            # The past is in units of the counters' collectives.
+            self._change_past(counter)
+        elif were_parts:
             self.past, self.unproven = Past(), []
         if were_parts or self.history.shape[1] < len(moved):
             self.history = np.zeros((LOST + 1, len(moved), 0), np.float32)
-            self.past, self.unproven = Past(), []
         lossy = self.losses.fewer_whole_than(constants.WHOLE_WITHOUT_LOSS) or self.losses.of_lanes()
         amounts, counted = measure.window_amounts(layout, self.steps, rows, lossy or layout.sample < 1)
         series = rows["series"][counted]
@@ -120,13 +123,24 @@ class Scorer(msgspec.Struct):
 
     def assess(self, layout: Layout, samples: int, page_score: float, *, trimmed: bool = False) -> Assessment:
         """Over the last samples. `trimmed` leaves out the one with the longest steps, a pause perhaps."""
-        span = self.history[:ROWS, :, -samples:]
+        span = self.latest(samples)[:ROWS]
         amounts = span.sum(axis=2, dtype=float)
         if trimmed:
-            amounts -= span[:, :, self.sample_periods_us()[-samples:].argmax()]
+            amounts -= span[:, :, periods_of(span).argmax()]
         return assess(
             layout, self.steps.cohort, amounts, self.past, page_score, self.steps.once_in_step(layout)
         )
+
+    def latest(self, samples: int) -> Array:
+        """The history's last samples, less those with a pause that the latest GPU did not cause."""
+        span = self.history[:, :, -samples:]
+        wall_us, ops = span[WALL].mean(axis=0), span[OPS].mean(axis=0)
+        if len(ops) <= constants.LEAST_SPAN_SAMPLES or (steady := without_pauses(wall_us, ops)).all():
+            return span
+        late = span[BY_OWN_TIME, (span[BY_OWN_TIME] @ wall_us).argmax()]
+        longer = 1 - ops * quantile(wall_us / ops, constants.TYPICAL) / wall_us
+        is_its_own = late - quantile(late, constants.TYPICAL) >= constants.PART_OF_WORST * longer
+        return span[:, :, steady | is_its_own]
 
     def suspect(self) -> None:
         """Raises a doubt, which like an incident lasts through a lull."""
@@ -145,8 +159,8 @@ class Scorer(msgspec.Struct):
         return self.recent_period_us() > constants.WARM_UP_RATIO * self.past.first_period_us
 
     def recent_period_us(self) -> float:
-        """The median of the last span's samples, which a pause does not move."""
-        return quantile(self.sample_periods_us()[-self.span_samples :], 0.5)
+        """That of a typical one of the last span's samples, which a pause does not move."""
+        return quantile(self.sample_periods_us()[-self.span_samples :], constants.TYPICAL)
 
     def span_us(self, gpu: int, samples: int) -> float:
         return float(self.history[WALL, gpu, -samples:].sum())
@@ -184,9 +198,7 @@ class Scorer(msgspec.Struct):
         return max(len(self.totals.readings) - 2, 0)
 
     def sample_periods_us(self) -> Array:
-        """The mean time between the counters' collectives in each sample."""
-        periods_us: Array = self.history[WALL].sum(axis=0) / self.history[OPS].sum(axis=0)
-        return periods_us
+        return periods_of(self.history)
 
     def periods_us(self, ago_us: float) -> tuple[float, float]:
         """The counter's mean period until so long ago, and since then. 0 where the history has none."""
@@ -202,6 +214,19 @@ class Scorer(msgspec.Struct):
     @staticmethod
     def _shortest_sample_us(options: StageOptions) -> float:
         return max(options.page_after_s * 1e6 / constants.SAMPLES_IN_SPAN, options.window_us)
+
+    def _change_past(self, counter_before: Array) -> None:
+        """A past is in units of the counters' collectives. It is of use again when an evaluation is over."""
+        if self.past.known:
+            self.earlier_pasts = [
+                *self.earlier_pasts[1 - constants.KEPT_PASTS :],
+                (counter_before, self.past),
+            ]
+        fitting = (
+            past for counter, past in self.earlier_pasts[::-1] if np.array_equal(counter, self.steps.counter)
+        )
+        self.past, self.unproven = next(fitting, Past()), []
+        self.earlier_pasts = [each for each in self.earlier_pasts if each[1] is not self.past]
 
     def _without_suspension(self, layout: Layout, rows: Columns) -> Columns:
         """A counter's interval that holds a suspension gets the length that its collectives took before."""
@@ -274,10 +299,13 @@ class Scorer(msgspec.Struct):
         # Only a sample of all GPUs clears a suspect. A job's last ones lack the hosts whose clocks lag.
         if sample[WALL].all() and self.cut_us - self.suspected_us >= self.resolve_after_us(options):
             self.has_suspect = False
-        if ((strength >= 1) & costly).any():
+        # Where records are lost, samples may be too few for the test.
+        is_plain = self.losses.of_collectives() and span.waiting.late.max() >= constants.SATURATED
+        if is_plain or ((strength >= 1) & costly).any():
             self.suspect()
 
         shares = {"own": one.own, "late": late, "excess": one.excess, "estimate": one.estimate}
+        shares["exchange_bytes"] = measure.exchange_bytes(sample)
         # The first sample also holds the job's warm-up.
         if self.samples > 1 and self.since_restart:
             self.unproven.append((*job_pace(sample), shares))

@@ -4,6 +4,8 @@ A model's buckets differ in size, and go out in the same order in every step. So
 of them adds up to the very same bytes, wherever it begins.
 """
 
+import math
+
 import msgspec
 
 from laterank.model.defaults import PAYLOAD_BYTES
@@ -15,6 +17,10 @@ _DIFFERED = -1
 class SizeCycle(msgspec.Struct):
     # The collectives in a cycle. 1 while none is known.
     ops: int = 1
+    # A run of this many is sure to hold whole cycles. Windows in short steps may show no shorter one.
+    sure_ops: int = 0
+    # Whether the cycle has held for so long that a checkpoint's collectives could only spoil it.
+    is_settled: bool = False
     # The cycle that fits so far, and until when it must: for one more turn.
     candidate: int | None = None
     proven_at_ops: int = 0
@@ -42,7 +48,7 @@ class SizeCycle(msgspec.Struct):
             return
         self.windows += 1
         self.uneven_windows += is_uneven or self.mean_bytes != before_bytes
-        if self.windows <= constants.CYCLE_WINDOWS:
+        if self.windows <= constants.CYCLE_WINDOWS and not self.is_settled:
             self._add_runs(self.totals[-1][0] + ops, self.totals[-1][1] + size_bytes)
         else:
             self.totals, self.runs = [], {}
@@ -58,14 +64,15 @@ class SizeCycle(msgspec.Struct):
             known_bytes, times = self.runs.get(run_ops, (run_bytes, 0))
             self.runs[run_ops] = (run_bytes, times + 1) if run_bytes == known_bytes else (_DIFFERED, 0)
         self.totals.append((all_ops, all_bytes))
-        cycle = self._shortest_cycle(all_ops, all_bytes)
+        cycle, sure_ops = self._shortest_cycle(all_ops, all_bytes)
         if cycle != self.candidate:
             self.candidate, self.proven_at_ops = cycle, all_ops + (cycle or 0)
         # Just after a change, such as a checkpoint's collective, some wrong cycle is not yet disproved.
         if cycle and all_ops >= self.proven_at_ops:
-            self.ops = cycle
+            self.ops, self.sure_ops = cycle, sure_ops
+            self.is_settled = cycle == sure_ops > 1 and all_ops >= self.proven_at_ops + constants.BUCKETS.stop
 
-    def _shortest_cycle(self, all_ops: int, all_bytes: int) -> int | None:
+    def _shortest_cycle(self, all_ops: int, all_bytes: int) -> tuple[int | None, int]:
         """Runs that always have the same bytes are whole cycles, and runs that do not are none."""
         even, uneven = [], []
         for run_ops, (run_bytes, times) in self.runs.items():
@@ -76,7 +83,8 @@ class SizeCycle(msgspec.Struct):
                 even.append(run_ops)
         lengths = range(1 + self.has_buckets, max(even, default=0) + 1)
         divisors = (ops for ops in lengths if any(each % ops == 0 for each in even))
-        return next((ops for ops in divisors if all(each % ops for each in uneven)), None)
+        cycle = next((ops for ops in divisors if all(each % ops for each in uneven)), None)
+        return cycle, math.gcd(*(each for each in even if cycle and each % cycle == 0))
 
     def may_yet_be_found(self) -> bool:
         return self.has_buckets and self.ops == 1 and self.windows < constants.CYCLE_WINDOWS

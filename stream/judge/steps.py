@@ -133,10 +133,10 @@ class Steps(msgspec.Struct):
         return shares
 
     def once_in_step(self, layout: Layout) -> Array | float:
-        """By GPU: one launch's share of those in a step that overlap. 0 until the buckets' sizes show a step."""
-        if self.sizes.ops == 1:
+        """By GPU: one launch's share of those in a step that overlap. 0 until their sizes show a step."""
+        if self.sizes.sure_ops < 2:
             return 0
-        facts, steps = layout.of_series, self.series["ops"][self.counter[0]] / self.sizes.ops
+        facts, steps = layout.of_series, self.series["ops"][self.counter[0]] / self.sizes.sure_ops
         launches = np.bincount(facts["gpu"], self.launches()[facts["channel"]] * self.overlaps)
         shares: Array = steps / np.maximum(launches, steps)
         return shares

@@ -59,8 +59,9 @@ class Suspicion:
             return False
         periods_us, by_sample = scorer.sample_periods_us()[1:], scorer.history[BY_OWN_TIME, self.gpu, 1:]
         late = by_sample >= min(constants.PART_OF_WORST * excess, by_sample.max())
-        calm_us = periods_us[~late][-constants.LEAST_PAST_SAMPLES :]
-        before_us = max(scorer.past.period_us, calm_us.sum() / max(len(calm_us), 1))
+        # The quickest counts, as the others may hold a pause. A slow host's other GPUs slow the later ones.
+        calm_us = periods_us[: -self.samples][~late[: -self.samples]][-constants.BEFORE_SAMPLES :]
+        before_us = max(scorer.past.period_us, min(calm_us, default=0))
         late_us = np.median(periods_us[late][-self.samples :])
         return bool(1 - before_us / late_us >= constants.LATE_SAMPLES_PART * measured)
 

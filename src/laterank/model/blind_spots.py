@@ -11,10 +11,11 @@ BlindSpot = Literal[
     "graph_replays",
     "drifting_hosts",
     "no_peers",
+    "ring_overlap",
 ]
 
 # No setting of the plugin mends these.
-BEYOND_SETTINGS = {"graph_replays", "drifting_hosts", "no_peers"}
+BEYOND_SETTINGS = {"graph_replays", "drifting_hosts", "no_peers", "ring_overlap"}
 
 CHECK_AGENTS = "Check that each node's files are collected, by a running agent."
 BLIND_SPOTS: dict[str, str] = {
@@ -47,6 +48,11 @@ BLIND_SPOTS: dict[str, str] = {
     "no_peers": (
         "Some GPUs have no peer that does the same work, so one that was slow from the start looks like an "
         "uneven workload. No setting mends that; compare with a good run by `laterank diagnose --against`."
+    ),
+    "ring_overlap": (
+        "Its GPUs wait for each other in a ring of Send and Recv, as in ring attention. That runs beside the "
+        "computation and may cost nothing, so only a GPU that lengthens the steps is paged. For one that was "
+        "slow from the start, use `laterank diagnose --against`."
     ),
 }
 

@@ -82,7 +82,7 @@ class Evidence(BaseModel):
     """What a verdict rests on. A field that does not apply to the verdict is left out."""
 
     # late_rank: gpu, cpu (the CPU or data loader, from verbose records) or unknown.
-    # imbalance: heavy_stage, rotating or checkpoints. stalled: silence or watchdog.
+    # imbalance: heavy_stage, hot_experts, rotating or checkpoints. stalled: silence or watchdog.
     kind: str | None = None
     step_us: int | None = None
     span_s: float | None = None

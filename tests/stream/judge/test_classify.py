@@ -112,4 +112,5 @@ def test_host_mates_that_may_only_wait_for_a_slower_gpu_are_no_suspects():
     spec |= {"layer_spread": 1, "cpu_share": 2.6, "transfer_share": 0.06, "require_kernel_timing": True}
     spec |= SLOW_GPU | {"fault": "slow_cpu"}
     [page] = simulate(**spec).pages()
-    assert [(each["host"], each["pid"]) for each in page["suspects"]] == culprits(spec)
+    [(host, _)] = culprits(spec)
+    assert [(each["host"], each["pid"]) for each in page["suspects"]] == [(host, None)]

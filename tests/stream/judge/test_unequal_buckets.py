@@ -6,7 +6,7 @@ import pytest
 
 from laterank.stream.judge.size_cycle import SizeCycle
 from tests.support.ddp import SLOW_RANK, ddp_job
-from tests.support.stages import record
+from tests.support.stages import record, simulate
 
 MB = 1 << 20
 
@@ -27,6 +27,23 @@ def test_the_cycle_is_the_buckets_of_one_step(step, window_ops):
 
 def test_a_collective_of_a_checkpoint_does_not_change_the_cycle():
     assert cycle_after([5, 9, 20] * 8 + [0.001] + [5, 9, 20] * 8, [1, 2]).ops == 3
+
+
+def test_nor_does_one_in_a_job_whose_windows_hold_several_steps():
+    step = [25, 28, 31, 34]
+    assert cycle_after(step * 150 + [0.001] * 2 + step * 300, [19, 18, 20, 19, 18]).ops == 4
+
+
+def test_a_cycle_that_the_windows_only_hint_at_is_not_sure():
+    found = cycle_after(([20, 20, 30] * 4 + [48]) * 40, [17, 9])
+    assert (found.ops < 13, found.sure_ops) == (True, 26)
+
+
+def test_a_lag_that_no_bucket_shows_to_drop_is_not_called_healthy():
+    spec = {"seed": 12000129, "gpus": 16, "gradients": "overlap", "layers": 8, "layer_spread": 0.2}
+    spec |= {"step_s": 0.608, "transfer_share": 0.07, "jitter": 0.012, "duration_s": 45}
+    assert simulate(**spec)["jobs"][0]["verdict"] == "healthy"
+    assert simulate(**spec, fault="slow_gpu", factor=1.21)["jobs"][0]["verdict"] != "healthy"
 
 
 def test_equal_sizes_that_change_once_are_no_buckets():

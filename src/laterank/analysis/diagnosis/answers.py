@@ -21,6 +21,7 @@ _MAX_DETAILS = 4
 _NO_RECORDS = "It has no Inspector records of this time, and only they hold durations."
 _UNEVEN = {
     "heavy_stage": "One pipeline stage, in all its replicas. Give it fewer layers.",
+    "hot_experts": "The GPUs whose experts get the most tokens. Look at the router's load balancing.",
     "rotating": "Someone else in each step, as with uneven batches or garbage collection.",
 }
 
