@@ -28,6 +28,8 @@ LINK_GROUPS = ("nic", "two-nics", "fabric")
 # Sizes go by turns, so that any run of seeds has them all. Most are small, as large ones are costly.
 _GPUS = (16, 8, 32, 2, 64, 16, 4, 32, 8, 8, 16, 32, 16, 128, 4, 24, 8, 16, 2, 12, 48, 16, 8)
 _LARGE_EVERY, _LARGE_GPUS = 97, (512, 2048)
+# A transformer's layers are alike, and those of most other models are not.
+LAYER_SPREADS = (0, 0.2, 0, 0.5, 0, 1, 0.3)
 _SHARDING = ("blocking", "overlap", "zero", "fsdp")
 _LAYOUTS = (*_SHARDING, "hybrid", "accumulation", "tensor", "pipeline", "3d", "interleaved", "expert")
 _LAYOUTS_WITH_ALL_TO_ALL = (*_LAYOUTS, "all-to-all")
@@ -98,8 +100,7 @@ def _common(rng: random.Random, job: Job, step_s: float) -> Options:
         "gpus_per_host": rng.choice((8, 8, 4)),
         "step_s": step_s,
         "layers": rng.choice((2, 3, 4, 8, 12)),
-        # A transformer's layers are alike, and those of most other models are not.
-        "layer_spread": (0, 0.2, 0, 0.5, 0, 1, 0.3)[job.seed % 7],
+        "layer_spread": LAYER_SPREADS[job.seed % len(LAYER_SPREADS)],
         "transfer_share": _between(rng, 0.05, 0.35),
         "scalar_sync": rng.random() < 0.3,
         "run_ahead": rng.random() < 0.15,

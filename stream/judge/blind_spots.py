@@ -49,7 +49,7 @@ def _pairs_stages(attempt: AttemptState, options: StageOptions) -> bool:
     overlaps = steps.channels["overlapped"][facts["channel"]] if attempt.pairs_stages else steps.overlaps
     # Replicas that shard or overlap their gradients, or send them in buckets, are no pair of stages.
     replicas = np.bincount(facts["comm"], facts["gathers"] | facts["scatters"] | overlaps) > 0
-    replicas[facts["comm"][steps.counter[0]]] |= steps.ops_in_step > 1 or steps.sizes.has_buckets
+    replicas[facts["comm"][steps.counter[0]]] |= steps.ops_in_step > 1
     pairs = (facts["nranks"] == 2) & ~replicas[facts["comm"]]
     # Nor are two GPUs that meet more often than a pipeline can finish a step.
     launches = steps.series["ops"] * steps.launch_shares()[facts["channel"]]

@@ -34,7 +34,7 @@ def _may_wait_on_host(layout: Layout, score: Array, gpus: Array) -> Array:
 
 
 def _may_be_in_first_step(case: Suspicion) -> bool:
-    if case.was_calm and case.is_proven:
+    if case.has_sure_past and case.is_proven:
         # One slow step of a few buckets looks like that too.
         return case.scorer.steps.may_count_buckets(case.layout)
     return case.scorer.is_early(case.layout, case.gpu)

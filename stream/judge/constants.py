@@ -99,6 +99,8 @@ LEAST_OWN_SHARE = 0.02
 UNEVEN_GROWTH = 0.25
 # A sample holds a pause if it is longer than its steps by this share, and by more than a dump interval.
 PAUSE_SHARE, PAUSE_US = 0.25, 1_100_000
+# During a fault it must also be longer by this many times the past's scatter, which the fault scales up.
+PAUSE_SWINGS = 6
 # Longer samples are pauses only if they are at most this share of all. More are a part of every step.
 MOST_PAUSES = 1 / 3
 # The scatter of the past is taken over sums of up to this many samples, as many as the shortest span has.
@@ -151,8 +153,6 @@ BUILT_UP_PART, BUILT_UP_ERRORS = 0.15, 4
 BETWEEN_PART = 0.3
 # Longer steps prove a fault only if a typical late sample shows this part of the lengthening.
 LATE_SAMPLES_PART = 0.5
-# That is against the past, and against this many samples before the fault, which outlast a pause.
-BEFORE_SAMPLES = 5
 # Samples whose length was usually off by this share hold parts of steps. They prove nothing if that is more
 # than this part of the lengthening.
 PARTS_SWING, SWING_PART = 0.1, 0.75
@@ -180,12 +180,12 @@ DOUBT_SCORES = 2
 FAINT_SCORES, UNUSUAL_LATENESS = 0.2, 4
 # GPUs that compute by themselves differ by 0.1% of a step or more, so the last is waited for longer.
 LINED_UP_SHARE = 0.0005
-# In a job whose waiting could not be explained before, only this much lengthening proves a fault.
+# Where the waiting could not be explained, or the GPU was late before, only this much lengthening is proof.
 PROOF_IN_DOUBT_SCORES = 1.5
 # For a GPU with gaps in its records, only this much lengthening proves a fault.
 PROOF_WITH_GAPS_SCORES = 2
-# A past of a few samples may hold only parts of steps, so against that it takes this much.
-PROOF_IN_SHORT_PAST_SCORES = 4
+# A past of fewer samples than this may hold only parts of steps, so against that it takes this much.
+SURE_PAST_SAMPLES, PROOF_IN_SHORT_PAST_SCORES = 8, 4
 # With fewer of the records than this, a culprit's own may be the missing ones, and only its host is named.
 COVERAGE_TO_NAME_GPU = 0.4
 # Turns and pauses are judged over at least this many samples.

@@ -29,15 +29,18 @@ class Past(msgspec.Struct):
     def known(self) -> bool:
         return len(self.ops) >= constants.LEAST_PAST_SAMPLES
 
+    def is_uneven(self) -> bool:
+        """Whether its samples differ in pace, as when they hold parts of steps."""
+        return self.swing_us * len(self.wall_us) > constants.PARTS_SWING * sum(self.wall_us)
+
     def holds_whole_steps(self, ops_in_step: int) -> bool:
         """Whether it has the right pace for steps of so many collectives. It must have taken no part of them
         for a pause, and span several of them unless its pace is even."""
         if not self.known:
             return False
         wall_us, ops = np.array(self.wall_us), np.array(self.ops)
-        is_even = self.swing_us <= constants.PARTS_SWING * wall_us.mean()
         spans_steps = ops.sum() >= constants.LEAST_PAST_SAMPLES * ops_in_step
-        return bool((is_even or spans_steps) and without_pauses(wall_us, ops).all())
+        return bool((spans_steps or not self.is_uneven()) and without_pauses(wall_us, ops).all())
 
     def learn(self, wall_us: float, ops: float, shares: Columns) -> None:
         self.wall_us = [*self.wall_us[1 - constants.PAST_SAMPLES :], wall_us]

@@ -140,7 +140,9 @@ class Scorer(msgspec.Struct):
         late = span[BY_OWN_TIME, (span[BY_OWN_TIME] @ wall_us).argmax()]
         longer = 1 - ops * quantile(wall_us / ops, constants.TYPICAL) / wall_us
         is_its_own = late - quantile(late, constants.TYPICAL) >= constants.PART_OF_WORST * longer
-        return span[:, :, steady | is_its_own]
+        # Samples that hold parts of steps differ in length anyway.
+        is_usual = longer * wall_us <= constants.PAUSE_SWINGS * self.past.swing_us
+        return span[:, :, steady | is_its_own | is_usual]
 
     def suspect(self) -> None:
         """Raises a doubt, which like an incident lasts through a lull."""
@@ -271,7 +273,8 @@ class Scorer(msgspec.Struct):
         )
         self._time_steps(layout, options)
 
-        samples = self.span_samples * (1 + self.losses.of_collectives())
+        # Lost records and an uneven pace make a score noisy, so it is taken over longer.
+        samples = self.span_samples * (1 + (self.losses.of_collectives() or past.is_uneven()))
         span = self.assess(layout, samples, page_score) if self.samples > 1 else one
         # The very first steps show who started late, not who is slow.
         trusted = (

@@ -8,7 +8,8 @@ from laterank.stream.columns import Array
 from laterank.stream.judge import constants
 from laterank.stream.judge.cost import Assessment
 from laterank.stream.judge.layout import Layout
-from laterank.stream.judge.measure import WALL
+from laterank.stream.judge.measure import OPS, WALL
+from laterank.stream.judge.past import without_pauses
 from laterank.stream.judge.scorer import BY_OWN_TIME, Scorer
 
 # Scorer.assess for one layout and paging score.
@@ -35,12 +36,13 @@ class Suspicion:
         # Longer steps prove a cost best against a past in which the GPU was not yet late.
         before = scorer.history[BY_OWN_TIME, gpu, : -self.samples]
         calm_samples = int((before < constants.PART_OF_WORST * self.run.excess[gpu]).sum())
-        self.was_calm = calm_samples > constants.LEAST_PAST_SAMPLES
+        was_calm = calm_samples > constants.LEAST_PAST_SAMPLES
+        self.has_sure_past = was_calm or len(scorer.past.ops) >= constants.SURE_PAST_SAMPLES
         self.has_gaps = bool(scorer.coverage()[gpu] < constants.WHOLE_WITH_LITTLE_LOSS)
-        proof_scores = constants.PROOF_IN_DOUBT_SCORES if scorer.undecided else 1
+        proof_scores = constants.PROOF_IN_DOUBT_SCORES if scorer.undecided or not was_calm else 1
         if self.has_gaps:
             proof_scores = constants.PROOF_WITH_GAPS_SCORES
-        if not self.was_calm:
+        if not self.has_sure_past:
             proof_scores = constants.PROOF_IN_SHORT_PAST_SCORES
         measured = float(self.trimmed.measured[gpu])
         self.cost = measured + float(self.trimmed.inferred[gpu])
@@ -59,9 +61,10 @@ class Suspicion:
             return False
         periods_us, by_sample = scorer.sample_periods_us()[1:], scorer.history[BY_OWN_TIME, self.gpu, 1:]
         late = by_sample >= min(constants.PART_OF_WORST * excess, by_sample.max())
-        # The quickest counts, as the others may hold a pause. A slow host's other GPUs slow the later ones.
-        calm_us = periods_us[: -self.samples][~late[: -self.samples]][-constants.BEFORE_SAMPLES :]
-        before_us = max(scorer.past.period_us, min(calm_us, default=0))
+        # Within its run, the other GPUs of a slow host lengthen the samples in which this one is not late.
+        calm = without_pauses(*(scorer.history[row, :, 1:].mean(axis=0) for row in (WALL, OPS))) & ~late
+        calm_us = periods_us[: -self.samples][calm[: -self.samples]][-constants.LEAST_PAST_SAMPLES :]
+        before_us = max(scorer.past.period_us, np.median(calm_us) if len(calm_us) else 0)
         late_us = np.median(periods_us[late][-self.samples :])
         return bool(1 - before_us / late_us >= constants.LATE_SAMPLES_PART * measured)
 
