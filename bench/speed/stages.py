@@ -55,7 +55,7 @@ def cpu_by_stage(files: str, db: str, job_regex: str) -> Counter[str]:
             with stage("store"):
                 buffer.add(decoded.rows | judged)
                 if buffer.size_bytes >= INSERT_BYTES or tailer.finished:
-                    pop_due(buffer, tailer.finished).flush(store)
+                    pop_due(buffer, tailer.finished, waited_s=0).flush(store)
     return spent_s
 
 

@@ -48,14 +48,10 @@ def assess(
 ) -> Assessment:
     """`once` is as for `find_waiting`."""
     shares, own = shares_of(amounts, cohort)
-    waiting, (wall_us, ops), nothing = (
-        find_waiting(layout, shares, once),
-        job_pace(amounts),
-        np.zeros(len(own)),
-    )
-    lengthened, grown = (
-        past.compare(own, wall_us / ops, layout.typical_share) if past.known else (0.0, nothing)
-    )
+    waiting, (wall_us, ops) = find_waiting(layout, shares, once), job_pace(amounts)
+    lengthened, grown = 0.0, (nothing := np.zeros(len(own)))
+    if past.known:
+        lengthened, grown = past.compare(own, wall_us / ops, layout.typical_share)
     excess, estimate, least = find_excess(layout, own, waiting, grown, lengthened, page_score)
 
     high = np.clip(excess, 0, 1)
