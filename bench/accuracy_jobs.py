@@ -9,7 +9,7 @@ from laterank.producers.simulator.spec import JobSpec
 from laterank.producers.simulator.truth import Truth
 
 # Seeds below this are for tuning. Reported figures come from the seeds from here on.
-FIRST_HELD_OUT_SEED = 13_000_000
+FIRST_HELD_OUT_SEED = 14_000_000
 # The first three have the settings that `laterank env` gives NCCL 2.30. `_recording` defines each.
 RECORDINGS = ("env", "grouped", "graphs", "defaults", "old", "old-slow", "lossy")
 WITH_ENV = RECORDINGS[:3]

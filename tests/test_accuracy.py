@@ -177,6 +177,24 @@ def test_misleading_records_page_no_innocent(name, like_layers):
     assert job.innocents_paged == [], describe(job)
 
 
+@pytest.mark.parametrize(
+    "job",
+    [
+        pytest.param(Job("harmless", "defaults", 13_000_072), id="some replicas show their overlap first"),
+        pytest.param(
+            Job("nic", "grouped", 13_000_003), id="a slow link makes GPUs late until it is repaired"
+        ),
+        pytest.param(
+            Job("harmless", "defaults", 12_000_062), id="waiting in dropped Recvs grows with the work"
+        ),
+        pytest.param(Job("harmless", "env", 104_775), id="the steps grow longer before a host falls behind"),
+    ],
+)
+def test_nor_do_these_whose_layers_may_differ(job):
+    outcome = run_simulated(job)
+    assert outcome.innocents_paged == [], describe(outcome)
+
+
 @pytest.mark.parametrize("name", UNDECIDED)
 def test_a_costly_fault_that_cannot_be_named_is_not_called_healthy(name, like_layers):
     job = run_simulated(UNDECIDED[name])

@@ -62,7 +62,8 @@ def _pairs_stages(attempt: AttemptState, options: StageOptions) -> bool:
     pairs &= ~(as_often & (gathered > constants.SAME_RATE * scattered))
     late = steps.series["behind_us"] > constants.RESOLVED_SCORES * options.page_score * steps.age_us()
     # With two replicas every GPU is in a pair, and those of the first and last stage are in one more.
-    counts = np.bincount(facts["gpu"], pairs)
+    # All pairs count, since some replicas show their overlap sooner than others.
+    counts = np.bincount(facts["gpu"], facts["nranks"] == 2)
     ends = counts == counts.max()
     firsts = int(ends[np.unique(facts["gpu"][pairs & late & (facts["rank"] == 0)])].sum())
     return firsts > 0 and 2 * firsts >= constants.WHOLE_HOST_SHARE * int(ends.sum())

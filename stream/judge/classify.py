@@ -134,8 +134,9 @@ def _may_wait_unrecorded(case: Suspicion) -> bool:
     rivals = np.intersect1d(case.alike(), case.layout.partners(case.gpu))
     unsure = len(rivals) > 1 and not is_whole_host(case.layout, rivals)
     # A stage's ordinary waiting in a Recv passes for own time if the plugin dropped that record.
-    unsure |= case.scorer.losses.of_lanes() and not case.is_proven
-    case.scorer.undecided |= unsure
+    # That waiting grows with the steps, so they prove nothing against a GPU that only its past speaks for.
+    unsure |= case.scorer.losses.of_lanes() and (case.layout.lacks_peers[case.gpu] or not case.is_proven)
+    case.scorer.undecided |= bool(unsure)
     return unsure
 
 

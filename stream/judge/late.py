@@ -80,11 +80,14 @@ def _open_incidents(
     attempt: AttemptState, blamed: Array, relapses: dict[int, Relapses], options: StageOptions
 ) -> None:
     scorer, layout, state = attempt.scorer, attempt.layout, attempt.scorer.gpus
+    # A GPU whose own transfers are fast has that much more own time than its peers on a slow link.
+    links = [
+        each.score for each in attempt.incidents.active.values() if each.verdict in ("slow_link", "fabric")
+    ]
     suspects = np.flatnonzero(
         (state["strength"] >= 1)
         & ~blamed
-        # A GPU whose own transfers are fast has that much more own time than its peers on a slow link.
-        & (state["score"] > attempt.slow_transfer_share)
+        & (state["score"] > max([attempt.slow_transfer_share, *links]))
         & (state["score"] >= constants.RESOLVED_SCORES * options.page_score)
     )
     assess = cache(partial(scorer.assess, layout, page_score=options.page_score))

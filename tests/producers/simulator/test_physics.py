@@ -117,6 +117,23 @@ def test_unlike_layers_give_buckets_whose_sizes_and_spacings_repeat_in_each_step
     assert least <= len(set(spacings_s.round(6))) <= most
 
 
+def test_where_cpus_run_ahead_the_records_do_not_show_what_the_slowest_costs():
+    """This limits every judge: see "What it cannot see" in docs/score.md."""
+    spec = JobSpec(gradients="fsdp", layers=8, cpu_share=2, run_ahead=True, jitter=0.005, spread=0)
+
+    def run(slowest, others):
+        engine = Engine(Cluster(spec))
+        engine._cpu_slowness = np.where(np.arange(spec.gpus) == 3, slowest, others)
+        settled = list(engine.steps())[10:50]
+        times_us = np.round([np.array([step.started_s, step.stopped_s]) * 1e6 for step in settled])
+        return times_us, settled[-1].began_s - settled[0].began_s
+
+    (slight_us, lasted_s), (grave_us, _) = run(1, 0.99), run(1, 0.7)
+    assert np.array_equal(slight_us, grave_us)
+    costs = [1 - run(others, others)[1] / lasted_s for others in (0.99, 0.7)]
+    assert costs == pytest.approx([0.01, 0.3], abs=0.005)
+
+
 def test_two_sends_to_one_peer_do_not_run_at_once():
     engine = Engine(Cluster(JobSpec(**LAYOUTS["two-interleaved"])))
     program, step = engine.program, next(engine.steps())
