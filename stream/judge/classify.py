@@ -97,7 +97,7 @@ def _may_drift(case: Suspicion) -> bool:
     alike = case.alike()
     if host.max() and is_whole_host(case.layout, alike[host[alike] == host[gpu]]):
         # Uneven batches blur each GPU's lead, and that of a whole host much less.
-        own, lost, excess = (_by_host(host, each) for each in (own, lost, excess))
+        own, lost, excess = (drift.by_host(host, each) for each in (own, lost, excess))
         peers, gpu = np.unique(host[peers]), host[gpu]
     leads = drift.leads_of(own, gpu)
     wandering = drift.wandering(leads)
@@ -117,14 +117,6 @@ def _may_drift(case: Suspicion) -> bool:
         # Where CPUs run ahead, the lag from the start-up stays for hundreds of steps, and shifts all waiting.
         or scorer.steps.started_last(case.layout, case.alike(), scorer.step_us)
     )
-
-
-def _by_host(host: Array, values: Array) -> Array:
-    """Each host's mean, from values by GPU."""
-    sums = np.zeros((host.max() + 1, *values.shape[1:]))
-    np.add.at(sums, host, values)
-    means: Array = (sums.T / np.bincount(host)).T
-    return means
 
 
 def _may_wait_unrecorded(case: Suspicion) -> bool:

@@ -59,3 +59,11 @@ def peers_spread_out(of_peers: Array, excess: float) -> bool:
     """Whether the peers' excesses fill the range up to the suspect's, while a slow GPU stands apart."""
     between = (of_peers > constants.BETWEEN_PART * excess) & (of_peers < constants.TIED * excess)
     return bool(between.sum() >= min(2, len(of_peers) / 4))
+
+
+def by_host(host: Array, values: Array) -> Array:
+    """Each host's mean, from values by GPU."""
+    sums = np.zeros((host.max() + 1, *values.shape[1:]))
+    np.add.at(sums, host, values)
+    means: Array = (sums.T / np.bincount(host)).T
+    return means

@@ -7,7 +7,8 @@ import numpy as np
 
 from laterank.stream.columns import Array, Columns, extend, nan_as_zero, no_ints
 from laterank.stream.judge import constants
-from laterank.stream.judge.quantiles import quantile, typical_of
+from laterank.stream.judge.paused_samples import without_pauses
+from laterank.stream.judge.quantiles import typical_of
 
 
 class Past(msgspec.Struct):
@@ -91,10 +92,3 @@ class Past(msgspec.Struct):
         crept = max(1 - self.first_period_us / self.period_us, 0)
         cost: Array = np.minimum(self.usual["estimate"], np.maximum(self.first_estimate, 0) + crept)
         return cost
-
-
-def without_pauses(wall_us: Array, ops: Array) -> Array:
-    """Which samples hold no pause. Dump times make each one's length a little off, and a pause far off."""
-    longer_us = wall_us - ops * quantile(wall_us / ops, constants.TYPICAL)
-    steady: Array = longer_us <= np.maximum(constants.PAUSE_SHARE * wall_us, constants.PAUSE_US)
-    return steady if (~steady).mean() <= constants.MOST_PAUSES else np.ones_like(steady)

@@ -11,7 +11,8 @@ from laterank.stream.judge.cost import Assessment, assess, job_pace
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.losses import Losses
 from laterank.stream.judge.measure import OPS, ROWS, WALL, Totals, periods_of
-from laterank.stream.judge.past import Past, without_pauses
+from laterank.stream.judge.past import Past
+from laterank.stream.judge.paused_samples import shared_pauses, without_pauses
 from laterank.stream.judge.quantiles import quantile, typical_of
 from laterank.stream.judge.silences import Silences
 from laterank.stream.judge.steps import Steps
@@ -134,15 +135,11 @@ class Scorer(msgspec.Struct):
     def latest(self, samples: int) -> Array:
         """The history's last samples, less those with a pause that the latest GPU did not cause."""
         span = self.history[:, :, -samples:]
-        wall_us, ops = span[WALL].mean(axis=0), span[OPS].mean(axis=0)
-        if len(ops) <= constants.LEAST_SPAN_SAMPLES or (steady := without_pauses(wall_us, ops)).all():
+        if span.shape[2] <= constants.LEAST_SPAN_SAMPLES:
             return span
-        late = span[BY_OWN_TIME, (span[BY_OWN_TIME] @ wall_us).argmax()]
-        longer = 1 - ops * quantile(wall_us / ops, constants.TYPICAL) / wall_us
-        is_its_own = late - quantile(late, constants.TYPICAL) >= constants.PART_OF_WORST * longer
-        # Samples that hold parts of steps differ in length anyway.
-        is_usual = longer * wall_us <= constants.PAUSE_SWINGS * self.past.swing_us
-        return span[:, :, steady | is_its_own | is_usual]
+        wall_us, ops = span[WALL].mean(axis=0), span[OPS].mean(axis=0)
+        paused = shared_pauses(wall_us, ops, span[BY_OWN_TIME], self.past.swing_us)
+        return span[:, :, ~paused] if paused.any() else span
 
     def suspect(self) -> None:
         """Raises a doubt, which like an incident lasts through a lull."""

@@ -9,7 +9,7 @@ from laterank.stream.judge import constants
 from laterank.stream.judge.cost import Assessment
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.measure import OPS, WALL
-from laterank.stream.judge.past import without_pauses
+from laterank.stream.judge.paused_samples import without_pauses
 from laterank.stream.judge.scorer import BY_OWN_TIME, Scorer
 
 # Scorer.assess for one layout and paging score.
