@@ -71,8 +71,7 @@ def _may_overlap_in_ring(case: Suspicion) -> bool:
 
     Only longer steps, or lateness in collectives, show that such a GPU costs time.
     """
-    is_late = case.trimmed.waiting.late[case.gpu] >= constants.PART_OF_WORST * case.cost
-    return case.layout.in_ring[case.gpu] and not (case.is_proven or is_late)
+    return case.layout.in_ring[case.gpu] and not (case.is_proven or case.is_late_in_collectives())
 
 
 def _may_overlap_unseen(case: Suspicion) -> bool:
@@ -126,8 +125,9 @@ def _may_wait_unrecorded(case: Suspicion) -> bool:
     rivals = np.intersect1d(case.alike(), case.layout.partners(case.gpu))
     unsure = len(rivals) > 1 and not is_whole_host(case.layout, rivals)
     # A stage's ordinary waiting in a Recv passes for own time if the plugin dropped that record.
-    # That waiting grows with the steps, so they prove nothing against a GPU that only its past speaks for.
-    unsure |= case.scorer.losses.of_lanes() and (case.layout.lacks_peers[case.gpu] or not case.is_proven)
+    # That waiting grows with the steps, so they prove nothing against a GPU that only its own past accuses.
+    by_past_alone = case.layout.lacks_peers[case.gpu] and not case.is_late_in_collectives()
+    unsure |= case.scorer.losses.of_lanes() and (by_past_alone or not case.is_proven)
     case.scorer.undecided |= bool(unsure)
     return unsure
 
