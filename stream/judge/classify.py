@@ -71,7 +71,8 @@ def _may_overlap_in_ring(case: Suspicion) -> bool:
 
     Only longer steps, or lateness in collectives, show that such a GPU costs time.
     """
-    return case.layout.in_ring[case.gpu] and not (case.is_proven or case.is_late_in_collectives())
+    is_late = case.trimmed.waiting.late[case.gpu] >= constants.PART_OF_WORST * case.cost
+    return case.layout.in_ring[case.gpu] and not (case.is_proven or is_late)
 
 
 def _may_overlap_unseen(case: Suspicion) -> bool:
@@ -125,11 +126,15 @@ def _may_wait_unrecorded(case: Suspicion) -> bool:
     rivals = np.intersect1d(case.alike(), case.layout.partners(case.gpu))
     unsure = len(rivals) > 1 and not is_whole_host(case.layout, rivals)
     # A stage's ordinary waiting in a Recv passes for own time if the plugin dropped that record.
-    # That waiting grows with the steps, so they prove nothing against a GPU that only its own past accuses.
-    by_past_alone = case.layout.lacks_peers[case.gpu] and not case.is_late_in_collectives()
-    unsure |= case.scorer.losses.of_lanes() and (by_past_alone or not case.is_proven)
+    unsure |= case.scorer.losses.of_lanes() and (not case.is_proven or _grew_with_the_work(case))
     case.scorer.undecided |= bool(unsure)
     return unsure
+
+
+def _grew_with_the_work(case: Suspicion) -> bool:
+    """Whether only its own past accuses it, and the steps have lengthened by far more than it costs."""
+    lengthened = np.median(case.scorer.lengthened()[-case.samples :])
+    return bool(case.layout.lacks_peers[case.gpu] and case.cost < constants.PART_OF_WORST * lengthened)
 
 
 def _is_tied_to_other_hosts(case: Suspicion) -> bool:

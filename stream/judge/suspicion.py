@@ -68,10 +68,6 @@ class Suspicion:
         late_us = np.median(periods_us[late][-self.samples :])
         return bool(1 - before_us / late_us >= constants.LATE_SAMPLES_PART * measured)
 
-    def is_late_in_collectives(self) -> bool:
-        """Whether matched collectives show a good part of its cost."""
-        return bool(self.trimmed.waiting.late[self.gpu] >= constants.PART_OF_WORST * self.cost)
-
     def alike(self) -> Array:
         """The GPUs, this one among them, that cost about as much or more."""
         run = self.run
