@@ -195,6 +195,11 @@ def test_nor_do_these_whose_layers_may_differ(job):
     assert outcome.innocents_paged == [], describe(outcome)
 
 
+def test_great_lateness_raises_a_doubt_where_lost_records_leave_too_few_samples():
+    job = run_simulated(Job("late", "old-slow", 12_000_009))
+    assert (job.verdict, job.page_verdicts) == ("insufficient_data", set()), describe(job)
+
+
 @pytest.mark.parametrize("name", UNDECIDED)
 def test_a_costly_fault_that_cannot_be_named_is_not_called_healthy(name, like_layers):
     job = run_simulated(UNDECIDED[name])

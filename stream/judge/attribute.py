@@ -27,7 +27,7 @@ class Waiting:
 
 
 def find_waiting(layout: Layout, shares: Array, once: Array | float = 0) -> Waiting:
-    """`once` is one collective's share of those in a GPU's step that overlap, or 0 if that is unknown."""
+    """`once` is 1 divided by the overlapping collectives in a GPU's step, or 0 if that is unknown."""
     late, carried, paid, held_up = (above_peers(layout, shares[row]) for row in (LATE, CARRIED, PAID, LANES))
     carried = np.maximum(carried, 0)
     # No bucket shows more than the lag at the end of the step, which is paid for even if no drop shows it.

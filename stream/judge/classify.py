@@ -96,7 +96,7 @@ def _may_drift(case: Suspicion) -> bool:
     lost, peers, host = scorer.history[LOST][:, settled], case.layout.peers(gpu), case.layout.host
     alike = case.alike()
     if host.max() and is_whole_host(case.layout, alike[host[alike] == host[gpu]]):
-        # Uneven batches blur each GPU's lead, and that of a whole host much less.
+        # Uneven batches blur a GPU's lead more than a host's, so from here on each host counts as one GPU.
         own, lost, excess = (drift.by_host(host, each) for each in (own, lost, excess))
         peers, gpu = np.unique(host[peers]), host[gpu]
     leads = drift.leads_of(own, gpu)

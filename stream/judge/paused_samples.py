@@ -15,7 +15,7 @@ def without_pauses(wall_us: Array, ops: Array) -> Array:
 
 
 def shared_pauses(wall_us: Array, ops: Array, late: Array, swing_us: float) -> Array:
-    """Which hold a pause that the latest GPU did not cause. `late` is [GPU, sample], in shares of time."""
+    """Which hold a pause that the main suspect did not cause. `late` is [GPU, sample], in shares of time."""
     paused = ~without_pauses(wall_us, ops)
     if paused.any():
         late = late[(late @ wall_us).argmax()]

@@ -29,7 +29,7 @@ class Scorer(msgspec.Struct):
     steps: Steps = msgspec.field(default_factory=Steps)
     totals: Totals = msgspec.field(default_factory=Totals)
     past: Past = msgspec.field(default_factory=Past)
-    # Those of earlier counters, each with its `Steps.counter`.
+    # The pasts from when other collectives counted the steps, each with its `Steps.counter`.
     earlier_pasts: list[tuple[Array, Past]] = []
     losses: Losses = msgspec.field(default_factory=Losses)
     silences: Silences = msgspec.field(default_factory=Silences)
@@ -41,7 +41,7 @@ class Scorer(msgspec.Struct):
     # The latest samples, which join the past if no GPU comes under suspicion soon after them.
     unproven: list[tuple[float, float, Columns]] = []
     step_us: float = 0
-    # The time since their records before, for the GPUs of the latest window: the least of them.
+    # The dump interval as last seen: the shortest silence that a GPU ended in the latest window.
     dump_us: int = 0
     # How many samples make the span over which a fault must last.
     span_samples: int = 4
@@ -133,7 +133,7 @@ class Scorer(msgspec.Struct):
         )
 
     def latest(self, samples: int) -> Array:
-        """The history's last samples, less those with a pause that the latest GPU did not cause."""
+        """The history's last samples, less those with a pause that the main suspect did not cause."""
         span = self.history[:, :, -samples:]
         if span.shape[2] <= constants.LEAST_SPAN_SAMPLES:
             return span
@@ -158,7 +158,7 @@ class Scorer(msgspec.Struct):
         return self.recent_period_us() > constants.WARM_UP_RATIO * self.past.first_period_us
 
     def recent_period_us(self) -> float:
-        """That of a typical one of the last span's samples, which a pause does not move."""
+        """The period of a typical sample of the last span, which a pause does not move."""
         return quantile(self.sample_periods_us()[-self.span_samples :], constants.TYPICAL)
 
     def span_us(self, gpu: int, samples: int) -> float:
@@ -299,9 +299,9 @@ class Scorer(msgspec.Struct):
         # Only a sample of all GPUs clears a suspect. A job's last ones lack the hosts whose clocks lag.
         if sample[WALL].all() and self.cut_us - self.suspected_us >= self.resolve_after_us(options):
             self.has_suspect = False
-        # Where records are lost, samples may be too few for the test.
-        is_plain = self.losses.of_collectives() and span.waiting.late.max() >= constants.SATURATED
-        if is_plain or ((strength >= 1) & costly).any():
+        # Where records are lost, samples may be too few for the test, so great lateness alone raises a doubt.
+        is_very_late = self.losses.of_collectives() and span.waiting.late.max() >= constants.SATURATED
+        if is_very_late or ((strength >= 1) & costly).any():
             self.suspect()
 
         shares = {"own": one.own, "late": late, "excess": one.excess, "estimate": one.estimate}

@@ -73,7 +73,10 @@ class SizeCycle(msgspec.Struct):
             self.is_settled = cycle == sure_ops > 1 and all_ops >= self.proven_at_ops + constants.BUCKETS.stop
 
     def _shortest_cycle(self, all_ops: int, all_bytes: int) -> tuple[int | None, int]:
-        """Runs that always have the same bytes are whole cycles, and runs that do not are none."""
+        """The shortest cycle that fits, and the multiple of it that is sure.
+
+        Runs that always have the same bytes are whole cycles, and runs that do not are none.
+        """
         even, uneven = [], []
         for run_ops, (run_bytes, times) in self.runs.items():
             # Equal layers repeat too, but do not account for the bytes of the whole model.

@@ -133,7 +133,7 @@ class Steps(msgspec.Struct):
         return shares
 
     def once_in_step(self, layout: Layout) -> Array | float:
-        """By GPU: one launch's share of those in a step that overlap. 0 until their sizes show a step."""
+        """By GPU: 1 divided by the overlapping launches in a step. 0 until their sizes show a step."""
         if self.sizes.sure_ops < 2:
             return 0
         facts, steps = layout.of_series, self.series["ops"][self.counter[0]] / self.sizes.sure_ops
