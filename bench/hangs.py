@@ -12,6 +12,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from bench.accuracy_jobs import Job, as_flags, scenario
 from bench.hang_sources import SimulatedJob, StuckKernel
 from laterank.formats.ras.job_status import JobStatus
@@ -156,7 +158,7 @@ def _results(job: SimulatedJob, logs: list[Frame], source: Source) -> Iterator[t
         if watermark.event_us == END_US:
             return
         while waiting and waiting[0] <= batch.clock_ms * 1000:
-            answered.append(watermark.model_copy(update=waiting[1]))
+            answered.append(replace(watermark, **waiting[1]))
             waiting = next(news, None)
         yield batch.clock_ms * 1000, stages.feed_decoded(batch.rows, answered or [watermark], batch.clock_ms)
 

@@ -72,7 +72,7 @@ def _readings(nvml: Any) -> Iterator[HealthSample]:
             if isinstance(value, str):
                 yield HealthSample(device=device, metric=metric, text=value)
             elif value is not None:
-                yield HealthSample(device=device, metric=metric, value=value)
+                yield HealthSample(device=device, metric=metric, value=float(value))
 
 
 def _query(nvml: Any, query: Callable[[], Any]) -> Any:

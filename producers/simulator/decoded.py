@@ -42,7 +42,7 @@ def batches(spec: JobSpec, *, job: str = "simulated", batch_s: float = 1.0) -> I
     clock_ms = 0
     for part in recorder.slices(batch_s):
         clock_ms = (spec.start_us + part.until_us) // 1000
-        watermark = Watermark.model_construct(
+        watermark = Watermark(
             job=job, event_us=slowest_clock_us + part.until_us, caught_up=True, alive=writers
         )
         yield Batch({"collectives": tables.of(part.records)} if part.records else {}, [watermark], clock_ms)

@@ -47,7 +47,7 @@ class Agents(msgspec.Struct):
             "last_seen": seen_us,
             "updated_at": seen_us,
         }
-        self.health += [place | sample.model_dump() | {"ts": seen_us} for sample in header.health]
+        self.health += [place | msgspec.structs.asdict(sample) | {"ts": seen_us} for sample in header.health]
 
     def notice_silence(self, clock_ms: int, elapsed_ms: int, timeout_ms: int) -> None:
         for name, agent in list(self.known.items()):

@@ -159,7 +159,7 @@ class DecodeStage(StageWithState[_State]):
         shift_us = self.clock_shift_us(watermark.job, job.file_ids.get(agent, ())) if job else 0
         if not (shift_us and 0 < event_us < NO_RECORDS_US - shift_us):
             return watermark
-        return watermark.model_copy(update={"event_us": event_us + shift_us})
+        return msgspec.structs.replace(watermark, event_us=event_us + shift_us)
 
     def _add_watermark(self, header: FrameHeader, watermark: Watermark, appended_ms: int) -> None:
         elapsed_ms = self._state.watch.elapsed_ms

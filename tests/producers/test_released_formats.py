@@ -10,6 +10,7 @@ from laterank.producers.checkpoint import VERSION
 from laterank.transport.frame_codec import decode_frame
 from tests.support import agent_fixture
 from tests.support.kafka import delete_topics
+from tests.support.tailing import as_document
 
 
 @pytest.fixture(params=range(1, VERSION + 1))
@@ -55,6 +56,6 @@ def test_the_frames_of_a_released_agent_open_whole(recording):
     for message, header, text in recording.frames:
         frame = decode_frame(message)
         assert frame.text == text
-        assert holds(frame.header.model_dump(mode="json"), header)
+        assert holds(as_document(frame.header), header)
     filled = {key for _, header, _ in recording.frames for key, value in header.items() if value}
     assert filled >= {"chunks", "refusals", "marks", "heartbeat", "health"}

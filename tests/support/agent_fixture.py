@@ -15,7 +15,7 @@ from laterank.transport.frame_codec import decode_frame, encode_frame
 from tests.support.data import ROOT
 from tests.support.fleet import laterank
 from tests.support.kafka import LocalKafka, read_topic
-from tests.support.tailing import calls, placed_lines, records
+from tests.support.tailing import as_document, calls, placed_lines, records
 
 FIXTURES = ROOT / "tests" / "fixtures" / "agent"
 # A checkpoint holds only for the topic prefix that it was saved with.
@@ -90,7 +90,7 @@ def record_fixture(kafka, folder):
     write_files(folder, files, appended=True)
     resumed = tail_once(kafka, folder)[len(first) :]
     frames = [(message, decode_frame(message)) for message in [*first, *_with_rare_fields(first[-1])]]
-    contents = [(message, frame.header.model_dump(mode="json"), frame.text) for message, frame in frames]
+    contents = [(message, as_document(frame.header), frame.text) for message, frame in frames]
     return Recording(files, checkpoint, lines_in(resumed), contents)
 
 

@@ -15,6 +15,7 @@ from laterank.model.ras_report import RasReport
 from laterank.transport.frame_codec import encode_frame
 from tests.support import formats, hangs, ras
 from tests.support.stages import START_US, record
+from tests.support.tailing import as_document
 
 NUMBERS = [
     0,
@@ -130,7 +131,7 @@ def messages(seed):
         heartbeat=Heartbeat(node="a", version="1", lag_s=0, files=1, unreadable_files=0, lost_bytes=0),
         health=[HealthSample(device="mlx5_0:1", metric="symbol_error", value=1, text="ACTIVE")],
     )
-    usual = header.model_dump(mode="json")
+    usual = as_document(header)
     documents = [
         usual | {"marks": [{"job": "ras", "event_us": None, "ras": each.model_dump(mode="json")}]}
         for each in reports[1:]

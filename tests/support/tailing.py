@@ -4,6 +4,7 @@ import json
 import os
 import re
 
+import msgspec
 import pytest
 
 from laterank.producers.tail.source_options import SourceOptions
@@ -175,3 +176,13 @@ def node(tmp_path):
     node = Node(tmp_path)
     yield node
     node.close()
+
+
+def as_document(value):
+    """A frame's header as JSON's types, with the fields that have their defaults too."""
+    if isinstance(value, msgspec.Struct):
+        fields = msgspec.structs.fields(value)
+        return {each.encode_name: as_document(getattr(value, each.name)) for each in fields}
+    if isinstance(value, list | tuple):
+        return [as_document(each) for each in value]
+    return value.model_dump(mode="json") if hasattr(value, "model_dump") else value

@@ -7,34 +7,42 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from msgspec import Meta, Struct, field
 
 from laterank.model.gpu_reading import GpuReading
 from laterank.model.ras_report import RasReport
 
 # A watermark beyond every timestamp: the tailer has nothing more for the job.
 END_US = 2**62
-# The models below use default_factory, since pydantic would deep-copy a literal default for every frame.
 # A larger number would fit neither the store nor the workers' messages, so its frame becomes a dead letter.
-_Long = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+_Long = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+_Unsigned = Annotated[int, Meta(ge=0)]
 
 
-class FileOrigin(BaseModel):
+class _Part(Struct, omit_defaults=True, gc=False):
+    """Of a header. A worker reads thousands a second, in a fifth of the time that pydantic would take."""
+
+
+class FileOrigin(_Part, kw_only=True):
     """The file that some text comes from."""
 
     job: str
     path: str
     # 64 bits, derived from the content: equal for a copy or a gzip, different for a rewritten file.
-    file_id: int = Field(ge=0, lt=2**64)
+    file_id: _Unsigned
     # The machine to drain. None where the tailer cannot know: the host named in the data is used instead.
     node: str | None = None
     cluster: str | None = None
-    labels: dict[str, str] = Field(default_factory=dict)
+    labels: dict[str, str] = {}
     # When the file was last written to, if that was long before it was read.
-    modified_at_us: int | None = Field(None, ge=0, lt=END_US)
+    modified_at_us: Annotated[int, Meta(ge=0, lt=END_US)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.file_id >= 2**64:
+            raise ValueError("file_id has more than 64 bits")
 
 
-class Chunk(FileOrigin):
+class Chunk(FileOrigin, kw_only=True):
     """Whole lines of one format from one file: valid UTF-8, each ending in one line feed."""
 
     # The name of the format.
@@ -42,21 +50,21 @@ class Chunk(FileOrigin):
     # (position in the text, offset in the file, line number from 1) at the start of the text,
     # and again wherever it resumes after something was left out.
     runs: list[tuple[int, int, int]]
-    size_bytes: int = Field(ge=0)
+    size_bytes: _Unsigned
     # The share of collectives that the tailer keeps.
-    sample: float = Field(1.0, gt=0, le=1)
+    sample: Annotated[float, Meta(gt=0, le=1)] = 1.0
     # The IANA zone of timestamps that carry none.
     time_zone: str = "UTC"
 
 
-class Refusal(FileOrigin):
+class Refusal(FileOrigin, kw_only=True):
     """NCCL text that the tailer could not ship, such as an overlong line. Becomes a row of `rejects`."""
 
-    offset: int = Field(ge=0)
+    offset: _Unsigned
     reason: str
 
 
-class Watermark(BaseModel):
+class Watermark(_Part, kw_only=True):
     """How far one tailer has got with one job."""
 
     job: str
@@ -66,17 +74,17 @@ class Watermark(BaseModel):
     # Every file of the job was read to its end in this pass, and is still being followed.
     caught_up: bool = False
     # Writers as (host, pid), sent every few seconds. One that cannot be found in /proc is in neither list.
-    alive: list[tuple[str, _Long]] = Field(default_factory=list)
-    exited: list[tuple[str, _Long]] = Field(default_factory=list)
+    alive: list[tuple[str, _Long]] = []
+    exited: list[tuple[str, _Long]] = []
     # All of `alive` are stopped, as by Slurm's suspend or SIGSTOP.
     suspended: bool = False
     # What NCCL's RAS has just answered.
     ras: RasReport | None = None
     # What NVML has just shown of the job's GPUs on this node.
-    gpus: list[GpuReading] = Field(default_factory=list)
+    gpus: list[GpuReading] = []
 
 
-class Heartbeat(BaseModel):
+class Heartbeat(_Part, kw_only=True):
     """Becomes the tailer's row of `agents`."""
 
     node: str
@@ -88,10 +96,10 @@ class Heartbeat(BaseModel):
     # The tailer has read all that it was given, and its silence from now on is not a fault.
     finished: bool = False
     cluster: str | None = None
-    labels: dict[str, str] = Field(default_factory=dict)
+    labels: dict[str, str] = {}
 
 
-class HealthSample(BaseModel):
+class HealthSample(_Part, kw_only=True):
     """One reading from a NIC port or a GPU. Needs a heartbeat in the same frame, which names the node."""
 
     device: str
@@ -100,19 +108,16 @@ class HealthSample(BaseModel):
     text: str | None = None
 
 
-class FrameHeader(BaseModel):
-    # An alias is the field's name in frame format 1.
-    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
-
+class FrameHeader(_Part, kw_only=True):
     # Names one tailer across its restarts, and picks its Kafka partition.
     agent: str
     read_at_us: _Long
-    chunks: list[Chunk] = Field(default_factory=list)
-    refusals: list[Refusal] = Field(default_factory=list)
+    chunks: list[Chunk] = []
+    refusals: list[Refusal] = []
     # A job that is not mentioned keeps its last watermark. END_US retires it.
-    watermarks: list[Watermark] = Field(default_factory=list, alias="marks")
+    watermarks: list[Watermark] = field(default_factory=list, name="marks")
     heartbeat: Heartbeat | None = None
-    health: list[HealthSample] = Field(default_factory=list)
+    health: list[HealthSample] = []
 
 
 @dataclass(frozen=True)

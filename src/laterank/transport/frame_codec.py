@@ -7,8 +7,10 @@ the header as JSON, and the text. GPU nodes import this module, so it stays free
 import threading
 from bisect import bisect_right
 
+import msgspec
 import zstandard
-from pydantic import ValidationError
+from msgspec.structs import replace
+from pydantic import BaseModel, ValidationError
 
 from laterank.model.errors import BadInput, BadMessage, NewerFormat
 from laterank.model.frames import Chunk, Draft, Frame, FrameHeader
@@ -35,13 +37,26 @@ class _Contexts(threading.local):
 _CONTEXTS = _Contexts()
 
 
+def _read_report(model: type[BaseModel], fields: object) -> BaseModel:
+    """A header's reports on RAS and GPUs are pydantic models."""
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+
+
+_HEADER_READER = msgspec.json.Decoder(FrameHeader, dec_hook=_read_report)
+_HEADER_WRITER = msgspec.json.Encoder(enc_hook=lambda report: report.model_dump(exclude_defaults=True))
+
+
 def encode_frame(frame: Frame) -> list[bytes]:
     return encode_draft(Draft(frame.header, [frame.text]))
 
 
 def encode_draft(draft: Draft) -> list[bytes]:
     """One or more messages, each a whole frame. Watermarks go in the last, after the text that they cover."""
-    header = draft.header.model_dump_json(exclude_defaults=True).encode()
+    header = _HEADER_WRITER.encode(draft.header)
     size_bytes = 4 + len(header) + sum(map(len, draft.texts))
     if size_bytes <= MAX_PLAIN_BYTES:
         packer = _CONTEXTS.packer.compressobj(size=size_bytes)
@@ -69,11 +84,9 @@ def decode_frame(value: bytes) -> Frame:
         raise BadMessage(f"the frame cannot be decompressed: {error}") from None
     text_start = 4 + int.from_bytes(plain[:4], "little")
     try:
-        header = FrameHeader.model_validate_json(plain[4:text_start])
-    except ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"])) or "JSON"
-        raise BadMessage(f"the frame's header is wrong at {place}: {problem['msg']}") from None
+        header = _HEADER_READER.decode(plain[4:text_start])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise BadMessage(f"the frame's header is wrong: {error}") from None
     frame = Frame(header, plain[text_start:])
     _check_chunks(frame)
     return frame
@@ -83,13 +96,7 @@ def _check_chunks(frame: Frame) -> None:
     end = 0
     for chunk in frame.header.chunks:
         end += chunk.size_bytes
-        positions = [run[0] for run in chunk.runs]
-        if chunk.size_bytes and (
-            frame.text[end - 1 : end] != b"\n"
-            or positions[:1] != [0]
-            or positions != sorted(positions)
-            or positions[-1] > chunk.size_bytes
-        ):
+        if chunk.size_bytes and (frame.text[end - 1 : end] != b"\n" or not _are_runs_in_order(chunk)):
             raise BadMessage(f"the frame's chunk of {chunk.path!r} is not whole lines at known offsets")
     if end != len(frame.text):
         raise BadMessage(f"the frame's chunks cover {end} bytes, and its text has {len(frame.text)}")
@@ -100,10 +107,17 @@ def _check_chunks(frame: Frame) -> None:
             raise BadMessage("the frame's text is not UTF-8") from None
 
 
+def _are_runs_in_order(chunk: Chunk) -> bool:
+    if len(chunk.runs) == 1:
+        return chunk.runs[0][0] == 0
+    positions = [run[0] for run in chunk.runs]
+    return positions[:1] == [0] and positions == sorted(positions) and positions[-1] <= chunk.size_bytes
+
+
 def _halves(frame: Frame) -> tuple[Frame, Frame]:
     header, text = frame.header, frame.text
     first = FrameHeader(agent=header.agent, read_at_us=header.read_at_us)
-    second = header.model_copy()
+    second = replace(header)
     chunks = header.chunks
     if len(chunks) == 1 and (cut := text.rfind(b"\n", 0, len(text) // 2) + 1 or text.find(b"\n", 0, -1) + 1):
         chunks = _cut_chunk(chunks[0], text, cut)
@@ -130,6 +144,6 @@ def _cut_chunk(chunk: Chunk, text: bytes, cut: int) -> list[Chunk]:
     before = [run for run in chunk.runs[:index] if run[0] < cut]
     after = [resumed, *((position - cut, offset, line) for position, offset, line in chunk.runs[index:])]
     return [
-        chunk.model_copy(update={"runs": before, "size_bytes": cut}),
-        chunk.model_copy(update={"runs": after, "size_bytes": len(text) - cut}),
+        replace(chunk, runs=before, size_bytes=cut),
+        replace(chunk, runs=after, size_bytes=len(text) - cut),
     ]

@@ -1,6 +1,7 @@
 from datetime import UTC, datetime
 
 import pytest
+from msgspec.structs import replace
 
 from laterank.formats.debug_log.processes import MAX_COMMS_PER_PROCESS
 from laterank.model.errors import NewerFormat
@@ -267,5 +268,5 @@ def test_state_of_a_later_release_is_refused():
 )
 def test_a_header_that_does_not_fit_its_text_is_rejected(damage):
     frame = frames_of(call())[0]
-    header = frame.header.model_copy(update={"chunks": [frame.header.chunks[0].model_copy(update=damage)]})
+    header = replace(frame.header, chunks=[replace(frame.header.chunks[0], **damage)])
     assert list(Decoder().decode([Frame(header, frame.text)])) == ["rejects"]

@@ -1,6 +1,7 @@
 """Which processes are compared with which."""
 
 import pytest
+from msgspec.structs import replace
 
 from laterank.local.pipeline import Stages
 from laterank.model.frames import Frame
@@ -86,7 +87,7 @@ def attempts_after(*frames):
     stages, views = Stages(StageOptions()), Views()
     for number, each in enumerate(frames):
         for at_s in (0, 6):
-            tick = each if not at_s else Frame(each.header.model_copy(update={"chunks": []}), b"")
+            tick = each if not at_s else Frame(replace(each.header, chunks=[]), b"")
             views.add(stages.feed([tick], START_MS + (10 * number + at_s) * 1000))
     return [(job["attempt"], job["gpus"]) for job in views["jobs"]]
 
