@@ -29,7 +29,7 @@ class WriteSchedule:
         if "incidents" in rows or ("jobs" in rows and _has_ended_job(rows)):
             self._all_at_s = min(self._all_at_s, max(now_s + 0.05, self._written_s + 0.3))
         elif "scores" in rows or "jobs" in rows:
-            self._small_at_s = min(self._small_at_s, max(now_s + 0.1, self._written_s + 1.0))
+            self._small_at_s = min(self._small_at_s, max(now_s + 0.1, self._written_s + _USUAL_WAIT_S))
         elif rows.keys() - BULK_TABLES:
             self._small_at_s = min(self._small_at_s, now_s + _USUAL_WAIT_S)
 

@@ -39,7 +39,7 @@ def test_raw_rows_wait_for_company_and_incidents_do_not():
         next_write({"incidents": None}) == next_write({"jobs": pa.table({"ended_at": [1]})}) == (100.05, True)
     )
     assert next_write({"scores": None}) == next_write({"jobs": pa.table({"job": ["a"]})}) == (100.1, False)
-    assert next_write({"scores": None}, written_s=100) == (101, False)
+    assert next_write({"scores": None}, written_s=99.5) == (101.5, False)
     assert next_write({"collectives": None}) == (102, True)
 
 

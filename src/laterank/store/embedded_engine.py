@@ -61,7 +61,8 @@ class Engine:
         self._changed = threading.Condition()
         self._busy = 0
         self._closed = False
-        self._idle_writers: list[tuple[Any, IO[bytes]]] = []
+        # By table, so that a small insert does not shrink the file of a large one.
+        self._idle_writers: dict[str, list[tuple[Any, IO[bytes]]]] = {}
         config = Path(path, "engine.xml")
         with self._in_use(internal=True):
             if not config.exists() or config.read_text() != _CONFIG:
@@ -122,7 +123,8 @@ class Engine:
             with self._changed:
                 # A named temporary file would be left behind by a kill. Ours is reused, since allocating
                 # new pages costs more than copying the rows.
-                writer, file = self._idle_writers.pop() if self._idle_writers else (None, _memory_file())
+                idle = self._idle_writers.setdefault(table, [])
+                writer, file = idle.pop() if idle else (None, _memory_file())
             try:
                 file.seek(0)
                 write_stream(rows, file)
@@ -132,7 +134,7 @@ class Engine:
                 target = f"{table} ({', '.join(rows.schema.names)})"
                 writer.query(f"INSERT INTO {target} FROM INFILE '/dev/fd/{file.fileno()}' FORMAT ArrowStream")
             finally:
-                self._idle_writers.append((writer, file))
+                idle.append((writer, file))
 
     def close(self) -> None:
         with self._changed:
@@ -140,7 +142,8 @@ class Engine:
             if self._busy:
                 self._keepalive.query("KILL QUERY WHERE query_kind = 'Select'")
                 self._changed.wait_for(lambda: not self._busy, timeout=2)
-            while self._idle_writers:
-                for part in filter(None, self._idle_writers.pop()):
-                    part.close()
+            for idle in list(self._idle_writers.values()):
+                while idle:
+                    for part in filter(None, idle.pop()):
+                        part.close()
             self._keepalive.close()
