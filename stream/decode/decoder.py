@@ -50,10 +50,11 @@ def inputs_by_job(frames: Sequence[Frame | Draft]) -> dict[str, JobInput]:
 def rejected(job: JobInput, reason: str) -> Rows:
     """A row of `rejects` for each chunk that could not be decoded."""
     rare = RareRows()
-    for chunk, read_at_us, *_ in job.sources:
+    for source in job.sources:
+        chunk = source.chunk
         offset = min(max(chunk.runs[0][1], 0), _MAX_OFFSET) if chunk.runs else 0
         text = f"{chunk.size_bytes} bytes from here were not read, because {reason}"
-        rare.reject(origin_columns(chunk, offset, read_at_us), text, None)
+        rare.reject(origin_columns(chunk, offset, source.read_at_us), text, None)
     _add_refusals(job, rare)
     return rare.tables()
 
@@ -81,13 +82,13 @@ class Decoder:
         rare = RareRows()
         sources: dict[str, list[Source]] = {name: [] for name in self._decoders}
         for source in job.sources:
-            chunk, read_at_us, text, start, end = source
+            chunk, start, end = source.chunk, source.start, source.end
             if chunk.kind not in sources:
-                rare.reject(origin_columns(chunk, 0, read_at_us), _UNKNOWN_FORMAT, None)
-            elif end > start and text[end - 1 : end] == b"\n" and _runs_fit(chunk):
+                rare.reject(origin_columns(chunk, 0, source.read_at_us), _UNKNOWN_FORMAT, None)
+            elif end > start and source.text[end - 1 : end] == b"\n" and _runs_fit(chunk):
                 sources[chunk.kind].append(source)
             elif end > start:
-                rare.reject(origin_columns(chunk, 0, read_at_us), _BROKEN_CHUNK, None)
+                rare.reject(origin_columns(chunk, 0, source.read_at_us), _BROKEN_CHUNK, None)
         _add_refusals(job, rare)
         rows: Rows = {}
         for name, decoder in self._decoders.items():

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 
 import msgspec
 
@@ -22,6 +24,7 @@ from laterank.stream.stage_protocol import StageWithState
 
 # When every source of a job is silent, waiting delays no other data, so wait this many timeouts.
 _LONE_SILENCE_TIMEOUTS = 10
+_JOB, _FILE_ID = attrgetter("job"), attrgetter("file_id")
 
 
 class _Source(msgspec.Struct):
@@ -136,11 +139,11 @@ class DecodeStage(StageWithState[_State]):
         self._state.ended_ms[name] = self._state.watch.elapsed_ms
 
     def _add_watermarks(self, header: FrameHeader, appended_ms: int, job_facts: dict[str, JobFacts]) -> None:
-        for chunk in header.chunks:
-            if chunk.job not in self._state.jobs or header.agent not in self._state.jobs[chunk.job].sources:
+        for name, chunks in groupby(header.chunks, _JOB):
+            if name not in self._state.jobs or header.agent not in self._state.jobs[name].sources:
                 # A split frame's watermarks come last. Until then its data must hold the job's windows.
-                self._add_watermark(header, Watermark(job=chunk.job, event_us=0), appended_ms)
-            self._state.jobs[chunk.job].file_ids.setdefault(header.agent, set()).add(chunk.file_id)
+                self._add_watermark(header, Watermark(job=name, event_us=0), appended_ms)
+            self._state.jobs[name].file_ids.setdefault(header.agent, set()).update(map(_FILE_ID, chunks))
         for watermark in (self._shifted(each, header.agent) for each in header.watermarks):
             self._add_watermark(header, watermark, appended_ms)
             if watermark.ras:

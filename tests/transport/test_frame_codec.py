@@ -11,7 +11,7 @@ from tests.support.tailing import placed_lines
 
 
 def frame_of(text, runs=((0, 0, 1),), **fields):
-    chunk = Chunk(kind="debug", job="j", path="p", file_id=2**64 - 1, runs=runs, size_bytes=len(text))
+    chunk = Chunk(kind="debug", job="j", path="p", file_id=2**64 - 1, runs=list(runs), size_bytes=len(text))
     return Frame(FrameHeader(agent="a", read_at_us=1, chunks=[chunk], **fields), text)
 
 

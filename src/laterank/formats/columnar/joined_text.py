@@ -3,20 +3,24 @@
 import json
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
-from itertools import chain
+from itertools import chain, groupby
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from laterank.formats.columnar.arrow_rows import names
 from laterank.formats.columnar.block import BLOCK_BYTES, Block
 from laterank.formats.columnar.buffers import Array
 from laterank.model.frames import Chunk, FileOrigin
 
+_PLACE = attrgetter("job", "node", "cluster", "labels")
 
-class Source(NamedTuple):
+
+class Source(msgspec.Struct, gc=False):
     """A chunk, and where its text lies in its frame's."""
 
     chunk: Chunk
@@ -44,8 +48,9 @@ class Text:
         base = size = 0
         for source in self.sources:
             start = source.start
-            while start < source.end:
-                end = source.text.find(b"\n", start + BLOCK_BYTES - size, source.end) + 1 or source.end
+            while start < (end := source.end):
+                if end - start > BLOCK_BYTES - size:
+                    end = source.text.find(b"\n", start + BLOCK_BYTES - size, end) + 1 or end
                 parts.append(memoryview(source.text)[start:end])
                 size, start = size + end - start, end
                 if size >= BLOCK_BYTES:
@@ -108,18 +113,30 @@ class Text:
     def name_column(self, attribute: str, chunk_of: Array) -> pa.Array:
         return names(list(map(attrgetter(attribute), self.chunks)), chunk_of)
 
+    @cached_property
+    def _places(self) -> tuple[list[tuple[Any, ...]], Array]:
+        """The jobs, nodes, clusters and labels of runs of like chunks, and each chunk's run."""
+        runs = [(place, len(list(run))) for place, run in groupby(self.chunks, _PLACE)]
+        places, sizes = zip(*runs, strict=True)
+        return list(zip(*places, strict=True)), np.arange(len(runs)).repeat(sizes)
+
+    def job_hashes(self, chunk_of: Array) -> Array:
+        (jobs, *_), run_of = self._places
+        hashes = np.array([xxhash.xxh3_64_intdigest(job.encode()) for job in jobs], np.uint64)
+        return np.asarray(hashes[run_of][chunk_of])
+
     def place_columns(self, chunk_of: Array, hosts: Sequence[str], host_of: Array) -> dict[str, pa.Array]:
-        nodes = [chunk.node for chunk in self.chunks]
-        node_of = chunk_of
+        (jobs, nodes, clusters, labels), run_of = self._places
+        node_of = place_of = run_of[chunk_of]
         if None in nodes:
             named = np.array([node is not None for node in nodes])
-            nodes, node_of = [*nodes, *hosts], np.where(named[chunk_of], chunk_of, host_of + len(nodes))
+            nodes, node_of = (*nodes, *hosts), np.where(named[place_of], place_of, host_of + len(nodes))
         return {
-            "job": self.name_column("job", chunk_of),
+            "job": names(jobs, place_of),
             "host": names(hosts, host_of),
             "node": names(nodes, node_of),
-            "cluster": self.name_column("cluster", chunk_of),
-            "labels": names([labels_json(chunk.labels) for chunk in self.chunks], chunk_of),
+            "cluster": names(clusters, place_of),
+            "labels": names(list(map(labels_json, labels)), place_of),
         }
 
     def origin(self, chunk: int, offset: int, host: str | None) -> dict[str, Any]:

@@ -25,12 +25,13 @@ class DayLimit(msgspec.Struct):
         starts = np.flatnonzero(np.append(True, (day[1:] != day[:-1]) | (chunk_of[1:] != chunk_of[:-1])))
         ends = np.append(starts[1:], len(day))
         refused = np.zeros(len(day), bool)
-        for start, end, chunk, today in np.array([starts, ends, chunk_of[starts], day[starts]]).T.tolist():
+        runs = zip(chunk_of[starts].tolist(), day[starts].tolist(), strict=True)
+        for run, (chunk, today) in enumerate(runs):
             origin = text.chunks[chunk]
-            files = self.days.setdefault(origin.job, {})
-            days = files.setdefault(origin.file_id, [])
-            if today in days:
+            files = self.days.get(origin.job) or self.days.setdefault(origin.job, {})
+            if today in files.get(origin.file_id, ()):
                 continue
+            days, start, end = files.setdefault(origin.file_id, []), starts[run], ends[run]
             if len(files) > _MOST_FILES:
                 del files[next(iter(files))]
             if len(days) >= FREE_DAYS:

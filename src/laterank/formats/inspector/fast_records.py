@@ -105,14 +105,16 @@ class ShapeReader:
     def read(self, block: Block) -> tuple[Operations | None, Array]:
         """The regular records, and the positions of all other lines."""
         text = block.text
-        hits, last_hits, all_starts = block.scan(b"{")
-        first_hits, all_ends = np.concatenate(([0], last_hits[:-1] + 1)), hits[last_hits] + 1
-        lines = np.flatnonzero(last_hits - first_hits >= 4)
-        if not len(lines):
-            return None, all_starts + block.base
-        starts, ends = all_starts[lines], all_ends[lines]
+        braces = block.find_spaced(b"{")
+        # A line that opens with no brace counts as part of the one before, whose shape is then invalid.
+        firsts = np.append(np.flatnonzero(text.take(braces - 1) == ord("\n")), len(braces))
         # The braces of a record open the line, the header, the metadata and the body.
-        metadata, bodies = hits[first_hits[lines] + 2], hits[first_hits[lines] + 3]
+        lines = np.flatnonzero(firsts[1:] - firsts[:-1] >= 4)
+        braces, first = np.append(braces, block.end), firsts[lines]
+        starts, ends = braces[first], braces[firsts[lines + 1]]
+        if not len(lines):
+            return None, block.lines_outside(starts, ends)
+        metadata, bodies = braces[first + 2], braces[first + 3]
 
         good, body_shapes = np.ones(len(lines), bool), buffers.Shapes(text, bodies, ends)
         # JSON forbids leading zeros, and a shape does not show them.
@@ -138,10 +140,10 @@ class ShapeReader:
         if "peer" in columns:
             good &= columns["peer"] < nranks
         columns |= {"position": starts + block.base, "member": member_of, "kind": shape_of, "ts": ts}
-        left = all_starts[:0]
-        if np.count_nonzero(good) < len(all_starts):
+        if not good.all():
             columns = {name: column[good] for name, column in columns.items()}
-            left = np.delete(all_starts, lines[good]) + block.base
+            starts, ends = starts[good], ends[good]
+        left = block.lines_outside(starts, ends)
         return Operations(members, [found.kind for found in shapes], columns), left
 
     def _take_timestamps(self, text: Array, starts: Array, ends: Array, good: Array) -> Array:

@@ -3,7 +3,6 @@
 import msgspec
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from laterank.formats.columnar import buffers
 from laterank.formats.columnar.arrow_rows import RareRows, names, table
@@ -129,7 +128,6 @@ def _collectives(text: Text, found: Operations) -> pa.Table:
     member_of, kind_of = found.columns["member"], found.columns["kind"]
     chunk_of = text.chunks_at(found.columns["position"])
     hosts, pids, comms, ranks, nranks, nnodes, comm_names, digests = zip(*found.members, strict=True)
-    jobs = np.array([xxhash.xxh3_64_intdigest(chunk.job.encode()) for chunk in text.chunks], np.uint64)
     numbers = {"pid": pids, "rank": ranks, "nranks": nranks, "nnodes": nnodes}
     return table(
         COLLECTIVES,
@@ -140,7 +138,7 @@ def _collectives(text: Text, found: Operations) -> pa.Table:
         | {
             "comm": names(comms, member_of),
             "comm_name": names(comm_names, member_of),
-            "member": np.array(digests, np.uint64)[member_of] ^ jobs[chunk_of],
+            "member": np.array(digests, np.uint64)[member_of] ^ text.job_hashes(chunk_of),
             "file_id": text.spread("file_id", np.uint64, chunk_of),
             "sample": text.spread("sample", np.float32, chunk_of),
         },
