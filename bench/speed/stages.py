@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from laterank.local.pipeline import INSERT_BYTES, pop_due
-from laterank.local.reader_process import read_frames
+from laterank.local.polls import read_frames
 from laterank.local.run_options import PipelineOptions
 from laterank.producers.tail.tailer import Tailer
 from laterank.store.client import open_store

@@ -11,9 +11,10 @@ from pathlib import Path
 import pyarrow as pa
 
 from laterank.analysis.fleet.reviewer import review_jobs
-from laterank.local.reader_process import Polls, Status, decoded
+from laterank.local.judge_process import judge_here, judged
+from laterank.local.polls import Status, matched
 from laterank.local.run_options import PipelineOptions
-from laterank.model.batches import Batch, Frames, Output, join_rows
+from laterank.model.batches import Batch, Frames, Output
 from laterank.model.frames import Draft, Frame, FrameHeader, Watermark
 from laterank.model.tables import SCHEMAS, Rows
 from laterank.producers.health.ras_poller import RasPoller
@@ -58,11 +59,7 @@ class Stages:
         )
 
     def _finish(self, output: Output) -> Rows:
-        return _judged(self._judge, Output(output.rows, self._match.process(output.forward[0]).forward))
-
-
-def _judged(judge: Stage[Batch], matched: Output) -> Rows:
-    return join_rows([matched.rows, *(judge.process(batch).rows for batch in matched.forward.values())])
+        return judge_here(self._judge, Output(output.rows, self._match.process(output.forward[0]).forward))
 
 
 def _now_ms() -> int:
@@ -72,25 +69,25 @@ def _now_ms() -> int:
 def load(paths: Sequence[Path], store: Store, options: PipelineOptions) -> list[str]:
     """Reads the files to their end, closes every window, and returns the jobs that it found."""
     with closing(Tailer(paths, options, follow=False)) as tailer:
-        status = drain(decoded(tailer, options), lambda: store, options)
+        status = drain(tailer, lambda: store, options)
     for problem in status.problems:
         log.warning("%s", problem)
     return status.jobs
 
 
 def drain(
-    polls: Polls,
+    tailer: Tailer,
     store: Callable[[], Store],
     options: StageOptions,
     report: Callable[[Status], None] = lambda status: None,
 ) -> Status:
-    """Judges and stores. The store is asked for only when there is something to put in it."""
-    judge, buffer = JudgeStage(0, 1, options), RowBuffer()
+    """Reads, judges and stores. The store is asked for only when there is something to put in it."""
+    polls, buffer = judged(matched(tailer, options), JudgeStage(0, 1, options)), RowBuffer()
     storing: Future[None] | None = None
     all_stored_s = time.monotonic()
     with ThreadPoolExecutor(1, "store") as writer, closing(polls):
-        for status, output in polls:
-            buffer.add(_judged(judge, output))
+        for status, rows in polls:
+            buffer.add(rows)
             if buffer.size_bytes >= INSERT_BYTES or status.finished:
                 if storing:
                     storing.result()

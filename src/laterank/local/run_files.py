@@ -11,7 +11,7 @@ import pyarrow as pa
 from laterank.analysis.fleet.culprit_table import add_missing_culprits
 from laterank.analysis.fleet.reviewer import reviewing
 from laterank.local import pipeline
-from laterank.local.reader_process import Status, decoded, in_second_process
+from laterank.local.polls import Status
 from laterank.local.run_options import RunOptions
 from laterank.local.summary import describe_jobs
 from laterank.model.wording import printable
@@ -39,9 +39,8 @@ def read_files(options: RunOptions) -> None:
             resources.enter_context(delivering(opened, options, add_missing_culprits))
             return opened
 
-        polls = in_second_process(decoded(tailer, options))
         with _progress_bar() as report:
-            status = pipeline.drain(polls, store, options, report)
+            status = pipeline.drain(tailer, store, options, report)
         for problem in status.problems:
             print(f"laterank: {problem}", file=sys.stderr)
         print(describe_jobs(store(), status.jobs, options), flush=True)

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from laterank.formats.limits import MAX_NAME_CHARS
 from laterank.local import pipeline
-from laterank.local.reader_process import decoded, in_second_process
 from laterank.local.run_options import PipelineOptions
 from laterank.model.wording import printable
 from laterank.producers.identity.names import as_utf8, job_in_path
@@ -32,7 +31,7 @@ def loaded(paths: Sequence[Path], time_zone: str) -> Iterator[Store]:
         def store() -> Store:
             return held.enter_context(open_store(StoreOptions(db=scratch), create=True))
 
-        status = pipeline.drain(in_second_process(decoded(tailer, options)), store, options)
+        status = pipeline.drain(tailer, store, options)
         for problem in status.problems:
             print(f"laterank: {problem}", file=sys.stderr)
         yield store()
