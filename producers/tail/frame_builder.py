@@ -28,7 +28,7 @@ class FrameBuilder:
         options = self._options
         file: dict[str, Any] = {"job": origin.job, "path": as_utf8(path), "node": node}
         file |= {"cluster": options.cluster, "labels": origin.labels | options.labels}
-        text = file | {"sample": options.sample, "time_zone": options.time_zone}
+        text: dict[str, Any] = file | {"sample": options.sample, "time_zone": options.time_zone}
         text["modified_at_us"] = modified_s and round(modified_s * 1e6)
         for file_id, piece in extracted.pieces:
             self._chunks.append(

@@ -12,7 +12,6 @@ from laterank.stream.columns import Array, nan_as_zero
 from laterank.stream.judge import constants
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.measure import CARRIED, LANES, LATE, PAID
-from laterank.stream.judge.quantiles import typical_peer
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ def find_waiting(layout: Layout, shares: Array, once: Array | float = 0) -> Wait
     # The nearer the peers come to never leaving NCCL, the less of the final delay shows as lateness.
     likely_paid = np.minimum(paid / np.maximum(1 - carried, constants.SATURATED), carried)
     # In an all-to-all the slow GPUs wait least, so the typical peer is counted from the other end.
-    by_lanes = above_peers(layout, -shares[LANES]) * layout.exchanges
+    by_lanes = above_peers(layout, -shares[LANES] * layout.exchanges.any()) * layout.exchanges
     # A pipeline's stages always wait for each other, so each end of a lane is measured against its peers.
     # When the delay spreads to the peers' pipelines, the culprit is the one end that waits less than they do.
     gpu, neighbour = layout.neighbours
@@ -47,9 +46,10 @@ def find_waiting(layout: Layout, shares: Array, once: Array | float = 0) -> Wait
 
 def above_peers(layout: Layout, values: Array) -> Array:
     """Each GPU's value less that of a typical member of its widest group; 0 if it has no peer."""
-    (gpu, group, own), above = layout.widest, np.zeros(len(values))
-    if len(gpu) and values.any():
-        above[gpu[own]] = (values[gpu] - typical_peer(group, values[gpu], layout.typical_shares))[own]
+    (widest, own), above = layout.groups.widest, np.zeros(len(values))
+    if np.count_nonzero(values):
+        values = values[widest.gpu]
+        above[widest.gpu[own]] = (values - widest.typical(values))[own]
     return above
 
 
@@ -69,7 +69,7 @@ def find_excess(
     # A slow host slows a group within it alike, so such a group counts only if one member stands out. That
     # member keeps the others waiting for at least as long as it costs the job. Without longer steps to tell
     # that cost, overlap may have inflated it, so it is trusted only so far.
-    gpu, group, spans_hosts = layout.groups
+    gpu, group, spans_hosts = layout.groups.gpu, layout.groups.group, layout.groups.spans_hosts
     seeming = np.minimum(least.lead(spans_hosts, 0), constants.TRUSTED_SCORES * page_score)
     needed = np.maximum(seeming, max(lengthened, page_score))[gpu] / 2
     counts = spans_hosts | (layout.host.max() == 0) | (np.minimum(likely.highest, whole.highest) >= needed)
@@ -90,10 +90,10 @@ class _Comparison:
     """Own time against the typical peer's, for each membership of `Layout.groups`."""
 
     def __init__(self, layout: Layout, own: Array) -> None:
-        gpu, group, _ = layout.groups
+        gpu, group = layout.groups.gpu, layout.groups.group
         self._gpu, self._count = gpu, len(own)
-        typical = typical_peer(group, own[gpu], layout.typical_shares) if len(gpu) else np.zeros(0)
-        self._above = nan_as_zero(own[gpu] - typical)
+        own = own[gpu]
+        self._above = nan_as_zero(own - layout.groups.typical(own))
         highest = np.zeros(len(gpu))
         np.maximum.at(highest, group, self._above)
         # The largest lead that any member of the group has.

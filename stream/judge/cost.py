@@ -6,6 +6,7 @@ the upper bound, and the lateness that was seen to be paid for is the lower.
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -19,14 +20,26 @@ from laterank.stream.judge.quantiles import group_quantile, typical_of
 
 
 @dataclass(frozen=True)
-class Assessment:
-    """What one span of samples says of each GPU, in shares of wall time."""
+class Attribution:
+    """Whose delay one span of samples shows. By GPU, in shares of wall time."""
 
     own: Array
     waiting: Waiting
-    # Its own time beyond its peers', as far as it was waited for; and that less what overlap hides.
+    # Its own time beyond its peers', as far as it was waited for. Then that less what overlap probably hides,
+    # and less all that it may hide.
     excess: Array
     estimate: Array
+    least: Array
+    # How much its lateness changes from one collective to the next.
+    jitter: Array
+    # Of the whole job: by how much the steps are longer than the past's.
+    lengthened: float
+
+
+@dataclass(frozen=True)
+class Assessment(Attribution):
+    """The same, with what each GPU costs."""
+
     # What it costs the job: the best estimate and its bounds.
     score: Array
     low: Array
@@ -40,24 +53,33 @@ class Assessment:
 def job_pace(amounts: Array) -> tuple[float, float]:
     """The wall time and the collectives of a span, as means over the GPUs that it measured."""
     measured = amounts[WALL] > 0
-    return float(amounts[WALL, measured].mean()), float(amounts[OPS, measured].mean())
+    count = np.count_nonzero(measured)
+    return float(amounts[WALL][measured].sum() / count), float(amounts[OPS][measured].sum() / count)
+
+
+def attribute(
+    layout: Layout, cohort: Array, amounts: Array, past: Past, page_score: float, once: Array | float = 0
+) -> Attribution:
+    """`once` is as for `find_waiting`."""
+    shares, own = shares_of(amounts, cohort)
+    waiting, lengthened, grown = find_waiting(layout, shares, once), 0.0, np.zeros(len(own))
+    if past.known:
+        wall_us, ops = job_pace(amounts)
+        lengthened, grown = past.compare(own, wall_us / ops, layout.typical_share)
+    excesses = find_excess(layout, own, waiting, grown, lengthened, page_score)
+    return Attribution(own, waiting, *excesses, shares[JITTER], lengthened)
 
 
 def assess(
     layout: Layout, cohort: Array, amounts: Array, past: Past, page_score: float, once: Array | float = 0
 ) -> Assessment:
-    """`once` is as for `find_waiting`."""
-    shares, own = shares_of(amounts, cohort)
-    waiting, (wall_us, ops) = find_waiting(layout, shares, once), job_pace(amounts)
-    lengthened, grown = 0.0, (nothing := np.zeros(len(own)))
-    if past.known:
-        lengthened, grown = past.compare(own, wall_us / ops, layout.typical_share)
-    excess, estimate, least = find_excess(layout, own, waiting, grown, lengthened, page_score)
-
+    found = attribute(layout, cohort, amounts, past, page_score, once)
+    own, excess, estimate, lengthened = found.own, found.excess, found.estimate, found.lengthened
+    priced = partial(Assessment, **vars(found))
     high = np.clip(excess, 0, 1)
-    score, low = np.clip(_less_slack(layout, own, np.array([estimate, least])), 0, 1)
+    score, low = np.clip(_less_slack(layout, own, np.array([estimate, found.least])), 0, 1)
     # Even healthy peers wait for whichever is last by chance, and a repair does not save that.
-    by_chance = typical_of(shares[JITTER]) * math.sqrt(2 * math.log(len(own)))
+    by_chance = typical_of(found.jitter) * math.sqrt(2 * math.log(len(own)))
     sure = np.where(
         high > constants.SATURATED,
         constants.SURE_IF_SATURATED,
@@ -65,10 +87,12 @@ def assess(
     )
     low = np.maximum(low - by_chance, 0) * sure
     # Without peers, a GPU that has always been slow cannot be told from one that has more work.
-    unexplained = nan_as_zero(np.clip(own - np.nanmin(own), 0, 1)) * layout.lacks_peers
+    unexplained = np.zeros(len(own))
+    if layout.lacks_peers.any():
+        unexplained = nan_as_zero(np.clip(own - np.nanmin(own), 0, 1)) * layout.lacks_peers
     if not past.known:
-        high = np.maximum(high, unexplained)
-        return Assessment(own, waiting, excess, estimate, score, low, high, nothing, nothing, score)
+        high, nothing = np.maximum(high, unexplained), np.zeros(len(own))
+        return priced(score=score, low=low, high=high, added=nothing, measured=nothing, inferred=score)
 
     # What a GPU already cost in the past has not made the steps longer since.
     old = np.clip(past.cost(), 0, score)
@@ -76,7 +100,7 @@ def assess(
     risen = np.clip(excess - np.maximum(past.usual["excess"], 0), 0, 1)
     # Of several culprits, the worst sets the pace.
     part = risen / max(float(risen.max()), page_score)
-    error = past.error(wall_us)
+    error = past.error(job_pace(amounts)[0])
     new, new_low, new_high = (
         np.minimum(max(lengthened + margin, 0) * part, high) for margin in (0, -error, error)
     )
@@ -92,7 +116,9 @@ def assess(
     measured = np.where(
         ((new_low > 0) | (agreement >= constants.AGREEING)) & (estimate >= 2 * page_score), new, new_low
     )
-    return Assessment(own, waiting, excess, estimate, score, low, high, new, np.minimum(measured, risen), old)
+    return priced(
+        score=score, low=low, high=high, added=new, measured=np.minimum(measured, risen), inferred=old
+    )
 
 
 def stage_own(layout: Layout, own: Array) -> Array:

@@ -12,6 +12,9 @@ import numpy as np
 from laterank.stream.columns import Array
 from laterank.stream.judge import constants
 
+# Keeps the logarithms finite.
+_LEAST_RATE = 1e-12
+
 
 def threshold(gpus: int, sample_us: float) -> float:
     """A CUSUM with threshold h raises a false alarm no more than once in exp(h) samples."""
@@ -31,42 +34,48 @@ def weigh(
     shares = np.array([constants.FAULTY_SHARE, constants.RARE_FAULT_SHARE])[:, None]
     # As [q, GPU].
     best, samples = np.zeros((2, lateness.shape[1])), np.zeros((2, lateness.shape[1]), np.int64)
-    for signal in lateness[:, :, ::-1]:
+    counts = np.arange(1, lateness.shape[2] + 1)
+    recency = np.exp((1 - counts) / (2 * least_samples))
+    for signal in np.ascontiguousarray(lateness[:, :, ::-1]):
         for level in constants.LEVEL_SCORES:
             late = signal >= level * page_score
-            gpus = np.flatnonzero(late.sum(axis=1) > 1)
+            gpus = (late.sum(axis=1) > 1).nonzero()[0]
             if not len(gpus):
                 break
-            rate, calm_samples, turn_samples = _chance(signal, late, least_samples)
+            rate, calm_samples, turn_samples = _chance(signal, late, recency, least_samples)
             # A rate of zero is only as sure as the calm has been long.
-            chance = np.clip(by_lot[gpus] / (constants.PRIOR_CALM + 2 * calm_samples), rate, shares)
+            chance = (by_lot[gpus] / (constants.PRIOR_CALM + 2 * calm_samples)).clip(rate, shares)
             gain = np.minimum(np.log(shares / chance) / turn_samples / limit, 1 / least_samples)
             loss = np.log((1 - shares) / (1 - chance)) / limit
-            hits = np.cumsum(late[gpus], axis=1)
-            sums = hits * gain[..., None] + (np.arange(1, hits.shape[1] + 1) - hits) * loss[..., None]
-            strength = np.round(sums.max(axis=2), 6)
-            samples[:, gpus] = np.where(strength > best[:, gpus], sums.argmax(axis=2) + 1, samples[:, gpus])
-            best[:, gpus] = np.maximum(best[:, gpus], strength)
+            hits = late[gpus].cumsum(axis=1)
+            sums = hits * gain[..., None] + (counts - hits) * loss[..., None]
+            strength = sums.max(axis=2).round(6)
+            if np.count_nonzero(stronger := strength > best.take(gpus, axis=1)):
+                test, at = stronger.nonzero()
+                best[test, gpus[at]] = strength[stronger]
+                samples[test, gpus[at]] = sums[stronger].argmax(axis=1) + 1
     # A rare fault's run would reach back to any chance lateness before a lasting fault began.
     is_rare = (best[0] < 1) & (best[1] >= 1)
     return np.where(is_rare, best[1], best[0]), np.where(is_rare, samples[1], samples[0])
 
 
-def _chance(signal: Array, late: Array, least_samples: int) -> tuple[float, int, float]:
+def _chance(signal: Array, late: Array, recency: Array, least_samples: int) -> tuple[float, int, float]:
     """From [GPU, sample], newest first: how often GPUs other than the suspects are late, for how many samples
     the main suspect was not, and how many samples one turn at being late lasts."""
-    recency = np.exp(-np.arange(late.shape[1]) / (2 * least_samples))
     main = int((late @ recency).argmax())
-    suspect = late[main]
+    suspect_samples = int(np.count_nonzero(late[main]))
+    calm_samples = late.shape[1] - suspect_samples
     # Errors of measurement grow with the suspect's lateness, so a far smaller one beside it is no chance.
     others = late & (signal >= constants.PART_OF_WORST * signal[main])
-    others = others[late[:, suspect].sum(axis=1) < constants.TOGETHER_SHARE * suspect.sum()]
+    others = others[(late & late[main]).sum(axis=1) < constants.TOGETHER_SHARE * suspect_samples]
+    if not np.count_nonzero(others):
+        return _LEAST_RATE, calm_samples, 1
     # A run that still goes on may be a fault of its own.
     ongoing = np.logical_and.accumulate(others, axis=1)
     ongoing &= ongoing[:, : least_samples - 1].all(axis=1, keepdims=True)
     ended = others & ~ongoing
-    hits = int(ended.sum())
-    rate = hits / max(others.size - int(ongoing.sum()), 1)
-    turns = hits - int((ended[:, 1:] & ended[:, :-1]).sum())
+    hits = int(np.count_nonzero(ended))
+    rate = hits / max(others.size - int(np.count_nonzero(ongoing)), 1)
+    turns = hits - int(np.count_nonzero(ended[:, 1:] & ended[:, :-1]))
     # One pause or one long step may fall into several samples, which are then one piece of evidence.
-    return max(rate, 1e-12), int((~suspect).sum()), max(hits / max(turns, 1) * (1 - rate), 1)
+    return max(rate, _LEAST_RATE), calm_samples, max(hits / max(turns, 1) * (1 - rate), 1)

@@ -11,7 +11,6 @@ from laterank.stream.judge import constants
 from laterank.stream.judge.cost import Assessment
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.measure import exchange_bytes
-from laterank.stream.judge.quantiles import typical_peer
 from laterank.stream.judge.scorer import Scorer
 
 
@@ -28,8 +27,8 @@ def has_more_tokens(
     )
     if not (work >= page_score).any():
         return False
-    member, group, _ = layout.groups
-    leads = (run.own[member] - typical_peer(group, run.own[member], layout.typical_shares))[member == gpu]
+    member = layout.groups.gpu
+    leads = (run.own[member] - layout.groups.typical(run.own[member]))[member == gpu]
     explains_leads = (leads - work).max() < max(page_score, constants.PART_OF_WORST * work.max())
     explains_rise = max((work - work_before).max(), 0) >= constants.PART_OF_WORST * run.measured[gpu]
     return bool(explains_leads and explains_rise)
@@ -37,8 +36,8 @@ def has_more_tokens(
 
 def _extra_share(layout: Layout, gpu: int, size_bytes: Array) -> Array:
     """For each group of the GPU: the share of its experts' tokens that a typical member would not have."""
-    member, group, _ = layout.groups
+    member = layout.groups.gpu
     size_bytes = size_bytes[member]
-    more_bytes = np.maximum(size_bytes - typical_peer(group, size_bytes, layout.typical_shares), 0)
+    more_bytes = np.maximum(size_bytes - layout.groups.typical(size_bytes), 0)
     shares: Array = (2 * more_bytes / np.maximum(size_bytes + more_bytes, 1))[member == gpu]
     return shares

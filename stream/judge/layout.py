@@ -12,9 +12,9 @@ import numpy as np
 
 from laterank.model.bus_bandwidth import bus_factor
 from laterank.model.incidents import Suspect
-from laterank.stream.columns import Array, Columns, Runs, changes, order_by
+from laterank.stream.columns import Array, Columns
 from laterank.stream.job_facts import P2P_OPS, SYNCHRONOUS_OPS, Series
-from laterank.stream.judge.constants import TYPICAL
+from laterank.stream.judge.peer_groups import PeerGroups, typical_share
 from laterank.stream.judge.pipeline_stages import Lane, pipeline_stages
 
 # A pipeline stage has two neighbours. With more peers, a communicator carries an all-to-all.
@@ -24,10 +24,6 @@ _MOST_NEIGHBOURS = 2
 def _numbered(keys: Iterable[Hashable]) -> Array:
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
-
-
-def _typical_share(on_one_host: Array) -> Array:
-    return TYPICAL * np.where(on_one_host < 1, np.minimum(2 * (1 - on_one_host), 1), 1)
 
 
 class Layout(msgspec.Struct, dict=True):
@@ -136,68 +132,39 @@ class Layout(msgspec.Struct, dict=True):
         return int(np.bincount(list(self.holders.values())).max())
 
     @cached_property
-    def groups(self) -> tuple[Array, Array, Array]:
-        """For each membership in a group of peers: the GPU, the group, and whether that spans hosts.
-
-        Peers are the two or more members of a communicator that are in the same pipeline stage.
-        """
+    def groups(self) -> PeerGroups:
+        """Peers are the two or more members of a communicator that are in the same pipeline stage."""
         facts, count = self.of_series, len(self.gpus)
         sends = facts["p2p"] & self.sends[facts["gpu"]]
         meets = facts["synchronous"] | (sends & (facts["exchange"] | (self.stage[facts["gpu"]] < 0)))
         comm, gpu = np.divmod(np.unique((facts["comm"] * count + facts["gpu"])[meets]), count)
         group = np.unique(comm * (count + 1) + self.stage[gpu] + 1, return_inverse=True)[1]
         shared = np.bincount(group)[group] > 1
-        gpu, group = gpu[shared], np.unique(group[shared], return_inverse=True)[1]
-        hosts = np.bincount(np.unique(group * count + self.host[gpu]) // count)
-        return gpu, group, hosts[group] > 1
-
-    @cached_property
-    def typical_shares(self) -> Array:
-        """By group, the quantile of its typical member. That is lower if one host, which may be slow as a
-        whole, has most of the members."""
-        (gpu, group, _), count = self.groups, len(self.gpus)
-        cells, members = np.unique(group * count + self.host[gpu], return_counts=True)
-        size = np.bincount(group)
-        most = np.zeros_like(size)
-        np.maximum.at(most, cells // count, members)
-        return _typical_share(most / size)
+        return PeerGroups(gpu[shared], group[shared], self.host)
 
     @cached_property
     def typical_share(self) -> float:
-        """The same for the whole job."""
-        return float(_typical_share(np.bincount(self.host).max() / len(self.gpus)))
-
-    @cached_property
-    def widest(self) -> tuple[Array, Array, Array]:
-        """The memberships in the groups that are some GPU's widest: the GPU, the group, and whether it is
-        that GPU's own widest. That is its largest group, and one that spans hosts if it has any."""
-        gpu, group, spans_hosts = self.groups
-        size = np.bincount(group)
-        # Of equal groups, the one whose members are furthest apart is the data-parallel one.
-        spread = np.bincount(group, np.abs(gpu - (np.bincount(group, gpu) / np.maximum(size, 1))[group]))
-        order = order_by(gpu, ~spans_hosts, -size[group], -spread[group].astype(np.int64), group)
-        own = np.zeros(len(gpu), bool)
-        own[order[Runs(changes(gpu[order])).starts]] = True
-        used = np.isin(group, group[own])
-        return gpu[used], group[used], own[used]
+        """The quantile of the whole job's typical GPU."""
+        return float(typical_share(np.bincount(self.host).max() / len(self.gpus)))
 
     @cached_property
     def replicas(self) -> Array:
         """For each GPU, the size of its widest group; 1 if it has none."""
-        gpu, group, own = self.widest
+        widest, own = self.groups.widest
         replicas = np.ones(len(self.gpus), np.int64)
-        replicas[gpu[own]] = np.bincount(group)[group[own]]
+        replicas[widest.gpu[own]] = np.bincount(widest.group)[widest.group[own]]
         return replicas
 
     def peers(self, gpu: int) -> Array:
         """The members of the GPU's widest group, itself among them."""
-        member, group, own = self.widest
+        widest, own = self.groups.widest
+        member, group = widest.gpu, widest.group
         return np.union1d(member[np.isin(group, group[own & (member == gpu)])], [gpu])
 
     @cached_property
     def lacks_peers(self) -> Array:
         """Whether a GPU has no peers, or only some that a slow host would slow with it."""
-        gpu, _, spans_hosts = self.groups
+        gpu, spans_hosts = self.groups.gpu, self.groups.spans_hosts
         lacks: Array = np.bincount(gpu, spans_hosts | (self.host.max() == 0), len(self.gpus)) == 0
         return lacks
 

@@ -6,19 +6,11 @@ from laterank.stream.columns import Array, Runs, changes
 from laterank.stream.judge.constants import TYPICAL
 
 
-def typical_peer(group: Array, values: Array, shares: Array) -> Array:
-    """For each row, its group's quantile in `shares` among the other rows; NaN where it has none."""
-    ordered, sizes = values[np.lexsort((values, group))], np.bincount(group, minlength=len(shares))
-    pick = (sizes.cumsum() - sizes + ((sizes - 1) * shares).astype(np.int64))[group]
-    # Leaving out a row at or below that place moves the next value there.
-    pick += values <= ordered[pick]
-    typical: Array = np.where(sizes[group] > 1, ordered.take(pick, mode="clip"), np.nan)
-    return typical
-
-
 def group_quantile(group: Array, values: Array, share: float) -> Array:
     """For each row, that quantile of its group, itself included."""
     order = np.lexsort((values, group))
+    if len(order) and group[order[0]] == group[order[-1]]:
+        return np.full(len(order), values[order[min(int(len(order) * share), len(order) - 1)]], float)
     runs = Runs(changes(group[order]))
     result = np.empty(len(order))
     pick = np.minimum(runs.starts + (runs.sizes * share).astype(np.int64), runs.lasts)

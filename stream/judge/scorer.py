@@ -7,7 +7,7 @@ import numpy as np
 
 from laterank.stream.columns import Array, Columns, extend
 from laterank.stream.judge import constants, decide, measure
-from laterank.stream.judge.cost import Assessment, assess, job_pace
+from laterank.stream.judge.cost import Assessment, assess, attribute, job_pace
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.losses import Losses
 from laterank.stream.judge.measure import OPS, ROWS, WALL, Totals, periods_of
@@ -255,7 +255,7 @@ class Scorer(msgspec.Struct):
 
     def _add_sample(self, layout: Layout, sample: Array, options: StageOptions) -> None:
         past, page_score = self.past, options.page_score
-        one = assess(layout, self.steps.cohort, sample, past, page_score, self.steps.once_in_step(layout))
+        one = attribute(layout, self.steps.cohort, sample, past, page_score, self.steps.once_in_step(layout))
         late = one.waiting.late
         signals = np.array([late - one.waiting.hidden, one.estimate])
         if past.known:
@@ -272,7 +272,7 @@ class Scorer(msgspec.Struct):
 
         # Lost records and an uneven pace make a score noisy, so it is taken over longer.
         samples = self.span_samples * (1 + (self.losses.of_collectives() or past.is_uneven()))
-        span = self.assess(layout, samples, page_score) if self.samples > 1 else one
+        span = self.assess(layout, samples, page_score)
         # The very first steps show who started late, not who is slow.
         trusted = (
             self.samples >= constants.LEAST_PAST_SAMPLES or job_pace(sample)[1] >= constants.ASSUMED_BUCKETS

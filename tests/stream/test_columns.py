@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 from laterank.model.errors import BadInput, NewerFormat
 from laterank.stream import snapshots
 from laterank.stream.columns import Backlog, Index, distinct, order_by
-from laterank.stream.judge.constants import TYPICAL
-from laterank.stream.judge.quantiles import typical_peer
+from laterank.stream.judge.peer_groups import PeerGroups
 
 # Narrow values take the packed sort, and wide ones each of its fallbacks.
 numbers = st.integers(-3, 3) | st.integers(0, 2**29) | st.integers(-(2**63), 2**63 - 1)
@@ -47,11 +46,9 @@ def test_backlog_splits_at_the_cut_and_keeps_the_order(parts, cut):
 
 
 def test_a_gpu_is_never_its_own_reference_and_half_the_peers_may_be_slow():
-    group = np.array([0, 0, 1, *[2] * 8])
-    own = np.array([0.5, 0.9, 0.7, *[0.5] * 4, *[0.9] * 4])
-    np.testing.assert_array_equal(
-        typical_peer(group, own, np.full(group.max() + 1, TYPICAL)), [0.9, 0.5, np.nan, *[0.5] * 8]
-    )
+    groups = PeerGroups(np.arange(10), np.array([0, 0, *[1] * 8]), host_of_gpu=np.arange(10))
+    own = np.array([0.5, 0.9, *[0.5] * 4, *[0.9] * 4])
+    assert groups.typical(own).tolist() == [0.9, 0.5, *[0.5] * 8]
 
 
 def test_state_of_another_window_or_a_later_release_is_refused(monkeypatch):
