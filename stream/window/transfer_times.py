@@ -12,30 +12,32 @@ _GROUPED_SHARE = 0.2
 
 def fastest_transfers(records: Columns, series_table: SeriesTable, cells: Runs) -> Columns:
     """The shortest time for each path and size. A path is a communicator's op, or a sender and receiver."""
-    # The collectives of a group share one duration, so together they are one transfer.
-    joined = records["joined"]
-    if joined.any():
-        joined = joined & cells.spread(cells.sum(joined) >= _GROUPED_SHARE * cells.sizes)
-    opens_launch = ~joined
-    opens_launch[cells.starts] = True
-    launches = Runs(opens_launch)
+    rows = {name: records[name] for name in ("peer", "exec_us", "bytes")} | {"cell": cells.numbers()}
+    cell_series = records["series"][cells.starts]
+    is_p2p = series_table.facts["p2p"][cell_series]
     # A collective that was timed on the CPU may read far too short, and the shortest of many ranks' would.
-    mistimed = records["cpu_timed"] & ~series_table.facts["p2p"][records["series"]]
-    usable = (records["exec_us"] > 0) & ~joined & ~mistimed
-    rows = {name: records[name] for name in ("series", "window", "peer", "exec_us")}
-    rows = take(rows | {"cell": cells.numbers()}, launches.starts) | {"bytes": launches.sum(records["bytes"])}
-    rows = take(rows, usable[launches.starts])
+    usable = (records["exec_us"] > 0) & ~(records["cpu_timed"] & cells.spread(~is_p2p))
+    # The collectives of a group share one duration, so together they are one transfer.
+    if (joined := records["joined"]).any():
+        joined = joined & cells.spread(cells.sum(joined) >= _GROUPED_SHARE * cells.sizes)
+    if joined.any():
+        opens_launch = ~joined
+        opens_launch[cells.starts] = True
+        launches = Runs(opens_launch)
+        rows = take(rows, launches.starts) | {"bytes": launches.sum(records["bytes"])}
+        usable = (usable & ~joined)[launches.starts]
+    rows = take(rows, usable)
     if not len(rows["cell"]):
         return {}
-    p2p = series_table.facts["p2p"][rows["series"]]
-    quarter_octaves = (np.log2(np.maximum(rows["bytes"], 1)) * 4).astype(np.int64)
+    rows["size_class"] = (np.log2(np.maximum(rows["bytes"], 1)) * 4).astype(np.int64)  # In quarter octaves.
+    p2p = is_p2p.take(rows["cell"])
     # Sends vary in size from one to the next, so their classes are wider.
-    rows["size_class"] = np.where(p2p, quarter_octaves & ~3, quarter_octaves)
+    np.bitwise_and(rows["size_class"], ~3, out=rows["size_class"], where=p2p)
     rows["peer"] = np.where(p2p, rows["peer"], -1)
-    keys = [rows[name] for name in ("cell", "size_class", "peer")]
-    rows = take(rows, order_by(*keys, rows["exec_us"]))
+    rows = take(rows, order_by(*(rows[name] for name in ("cell", "size_class", "peer", "exec_us"))))
     runs = Runs(changes(rows["cell"], rows["size_class"], rows["peer"]))
-    series, peer = rows["series"][runs.starts], rows["peer"][runs.starts]
+    cell, peer = rows["cell"][runs.starts], rows["peer"][runs.starts]
+    series = cell_series[cell]
     facts = take(series_table.facts, series)
     # Most lanes are timed on the CPU, and now and then read far too short. One end of a lane arrives last
     # at least half of the time, so its lower quartile still holds no waiting.
@@ -45,7 +47,7 @@ def fastest_transfers(records: Columns, series_table: SeriesTable, cells: Runs) 
         "sender": np.where(facts["p2p"], np.where(facts["receives"], peer, facts["rank"]), -1),
         "receiver": np.where(facts["p2p"], np.where(facts["receives"], facts["rank"], peer), -1),
         "size_class": rows["size_class"][runs.starts],
-        "window": rows["window"][runs.starts],
+        "window": records["window"][cells.starts[cell]],
         "series": series_table.index.keys[series],
         "ends": np.ones(len(series), np.int64),
         "count": runs.sizes,

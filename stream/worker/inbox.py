@@ -39,7 +39,7 @@ class Inbox:
 
     def take(self, timeout_s: float) -> Record | Command | None:
         with self._changed:
-            if not self._changed.wait_for(lambda: self._items, timeout_s):
+            if not self._items and not self._changed.wait_for(lambda: self._items, timeout_s):
                 return None
             item = self._items.popleft()
             if isinstance(item, Record):

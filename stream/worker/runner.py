@@ -189,14 +189,15 @@ class Runner:
             raise refusal(record, error) from None
         if task.name == "decode":
             self._monitor.bytes.inc(len(record.value))
-            self._monitor.records.inc(task.taken_rows - taken_rows)
         if task.is_quiet and not was_quiet:
             self._outbox.confirm()
+        rows, busy_s = self._counters[task.name]
         if output is not None:
             for topic, partition, value in task.outgoing(record, output):
                 self._outbox.send(topic, partition, value)
             if "rejects" in output.rows:
                 self._monitor.rejects.inc(output.rows["rejects"].num_rows)
-        rows, busy_s = self._counters[task.name]
-        rows.inc(task.taken_rows - taken_rows)
+            rows.inc(task.taken_rows - taken_rows)
+            if task.name == "decode":
+                self._monitor.records.inc(task.taken_rows - taken_rows)
         busy_s.inc(time.monotonic() - started_s)

@@ -1,10 +1,9 @@
 """A message as it was read from Kafka. `doctor` reads some on GPU nodes, so this needs no library."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(NamedTuple):
     topic: str
     partition: int
     offset: int

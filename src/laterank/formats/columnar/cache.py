@@ -25,6 +25,8 @@ class Cache(Generic[_T]):
             self._recent, self._size_bytes, self._look_ups = {}, 0, 0
         self._look_ups += 1
         found = list(map(self._recent.get, keys))
+        if all(found):
+            return found
         for index in [index for index, value in enumerate(found) if value is None]:
             key = keys[index]
             if (value := self._older.pop(key) if key in self._older else validate(index)) is not None:
