@@ -283,19 +283,15 @@ class Scorer(msgspec.Struct):
         self.gpus["own"] = np.clip(span.own, 0, 1)
         self.is_uneven = bool((span.high[layout.lacks_peers] >= constants.DOUBT_SCORES * page_score).any())
 
-        limit = decide.threshold(len(layout.gpus), max(self._shortest_sample_us(options), self.step_us))
-        lateness = self.history[BY_MATCHING : BY_OWN_TIME + 1]
-        if past.known:
-            # Where hosts drift, some GPU is always late. But only a fault accounts for longer steps.
-            longer = self.lengthened()
-            explained = np.minimum(lateness[1:], longer) * (lateness[1:] >= constants.PART_OF_WORST * longer)
-            lateness = np.concatenate([lateness, explained])
-        strength, run = decide.weigh(lateness, self._by_lot(layout), page_score, limit, self.span_samples)
-        self.gpus |= {"strength": strength, "run": run}
         # Overlap can bring a real fault's score to zero, so its plain lateness also raises a doubt.
         seeming = np.maximum(span.score, span.waiting.late - span.waiting.hidden)
         costly = seeming >= constants.DOUBT_SCORES * page_score
         costly |= np.maximum(span.excess, span.waiting.late) >= constants.SATURATED
+        # The test is spared while no GPU costs enough for its outcome to matter.
+        strength, run = np.zeros(len(late)), np.zeros(len(late), np.int64)
+        if (costly | (span.score >= constants.RESOLVED_SCORES * page_score)).any():
+            strength, run = self._test(layout, options)
+        self.gpus |= {"strength": strength, "run": run}
         # Only a sample of all GPUs clears a suspect. A job's last ones lack the hosts whose clocks lag.
         if sample[WALL].all() and self.cut_us - self.suspected_us >= self.resolve_after_us(options):
             self.has_suspect = False
@@ -314,6 +310,16 @@ class Scorer(msgspec.Struct):
             self.unproven = []
         elif len(self.unproven) > (self.span_samples if past.known else constants.FIRST_PAST_DELAY):
             past.learn(*self.unproven.pop(0))
+
+    def _test(self, layout: Layout, options: StageOptions) -> tuple[Array, Array]:
+        limit = decide.threshold(len(layout.gpus), max(self._shortest_sample_us(options), self.step_us))
+        lateness = self.history[BY_MATCHING : BY_OWN_TIME + 1]
+        if self.past.known:
+            # Where hosts drift, some GPU is always late. But only a fault accounts for longer steps.
+            longer = self.lengthened()
+            explained = np.minimum(lateness[1:], longer) * (lateness[1:] >= constants.PART_OF_WORST * longer)
+            lateness = np.concatenate([lateness, explained])
+        return decide.weigh(lateness, self._by_lot(layout), options.page_score, limit, self.span_samples)
 
     def _time_steps(self, layout: Layout, options: StageOptions) -> None:
         # Stages may count their steps differently, and the rarest collective is nearest to a step.
