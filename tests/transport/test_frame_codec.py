@@ -84,3 +84,20 @@ def test_a_later_version_is_refused_loudly():
 def test_anything_else_is_a_bad_message(message):
     with pytest.raises(BadMessage):
         decode_frame(message)
+
+
+@pytest.mark.parametrize(
+    ("fields", "place"),
+    [
+        (b'"refusals":[{"job":"j","path":"p","offset":0,"reason":"r","file_id":%d}]' % 2**64, "64 bits"),
+        (b'"marks":[{"job":"j","event_us":%d}]' % 2**63, r"marks\[0\].event_us"),
+        (b'"marks":[{"job":"j","event_us":1,"ras":{"asked_at_us":-1}}]', r"asked_at_us.*marks\[0\].ras"),
+        (b'"marks":[{"job":"\xff","event_us":1}]', "(?i)utf-8"),
+        (b'"later":' + b"[" * 100_000, "recursion"),
+    ],
+    ids=range(5),
+)
+def test_a_wrong_header_is_a_bad_message_that_says_where(fields, place):
+    header = b'{"agent":"a","read_at_us":1,%s}' % fields
+    with pytest.raises(BadMessage, match=place):
+        decode_frame(b"F\x01" + zstandard.compress(len(header).to_bytes(4, "little") + header))

@@ -45,8 +45,8 @@ def _dispatch(arguments: Sequence[str]) -> int:
             raise
         raise BadInput(
             f"`laterank {name}` needs the Python module {error.name}, which is not installed. A node install "
-            "runs only `tail`, `env` and `doctor`. For everything, run `pip install -c constraints.txt .` "
-            "in laterank's source folder, without --no-deps."
+            "needs all of deploy/node-requirements.txt, and runs only `tail`, `env` and `doctor`. For "
+            "everything, run `pip install -c constraints.txt .` in laterank's source, without --no-deps."
         ) from None
 
 

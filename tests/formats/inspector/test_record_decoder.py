@@ -4,6 +4,7 @@ from functools import partial
 import pytest
 
 from laterank.formats.limits import MAX_NESTING, MAX_RANKS
+from laterank.model.frames import Chunk, Frame, FrameHeader
 from laterank.model.tables import SCHEMAS
 from laterank.producers.filter.file_filter import FileFilter
 from laterank.stream.decode.decoder import Decoder
@@ -198,3 +199,15 @@ def test_endless_nesting_is_refused():
         b'{\n"header": {"id": "0x1",\n' + b'"a": {\n' * 50_000,
     ):
         assert "nests deeper" in read(text)["rejects"][0]["reason"]
+
+
+@pytest.mark.parametrize("shift", range(8))
+@pytest.mark.parametrize("odd", [b"no brace\n", b"{{{{{\n", b"x{\n", b"one\ntwo\n", b"{\n"])
+def test_an_odd_line_that_an_agent_ships_is_rejected_and_costs_no_neighbour(odd, shift):
+    """The fast path finds lines by their braces, eight bytes at a time."""
+    first, second = (jsonl(record(header={"comm_name": "a" * shift}, coll_sn=seq)) for seq in (1, 2))
+    text = odd + first + odd + second + odd
+    chunk = Chunk(kind="inspector", job="j", path="p", file_id=1, runs=[(0, 0, 1)], size_bytes=len(text))
+    rows = Decoder().decode([Frame(FrameHeader(agent="a", read_at_us=TS_US, chunks=[chunk]), text)])
+    assert rows["collectives"]["seq"].to_pylist() == [1, 2]
+    assert rows["rejects"]["text"].to_pylist() == odd.decode().splitlines() * 3
