@@ -13,6 +13,7 @@ from aiokafka.client import ConnectionGroup  # type: ignore[import-untyped]
 from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssignor  # type: ignore[import-untyped]
 from faust.transport.drivers import aiokafka as stock
 from faust.types import TP, AppT
+from mode.threads import WorkerThread
 from pydantic import TypeAdapter
 
 from laterank.model.errors import BadInput, Unavailable
@@ -107,8 +108,17 @@ def _wait_longer_for_the_coordinator(client: aiokafka.AIOKafkaClient) -> None:
     client._get_conn = get_patient_connection
 
 
+class _DaemonThread(WorkerThread):
+    """Stopping Faust in a rebalance can hang, and its usual thread would then keep the process alive."""
+
+    def start(self) -> None:
+        self.daemon = True
+        super().start()
+
+
 class _ConsumerThread(stock.AIOKafkaConsumerThread):
     logger = FAUST_LOG
+    Worker = _DaemonThread
 
     def _create_worker_consumer(self, transport: stock.Transport) -> aiokafka.AIOKafkaConsumer:
         consumer = aiokafka.AIOKafkaConsumer(**cast(Transport, transport).consumer_settings)

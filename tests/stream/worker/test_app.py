@@ -1,6 +1,8 @@
 """What the worker does when Faust reports a rebalance."""
 
 import asyncio
+import subprocess
+import sys
 from concurrent.futures import Future
 from types import SimpleNamespace
 
@@ -34,3 +36,21 @@ def test_no_offset_is_committed_between_handing_over_and_the_next_assignment(mon
 
     asyncio.run(rebalance())
     assert committed == ["at the handover", "afterwards"]
+
+
+STUCK_IN_FAUST = """
+import asyncio, os, signal, sys
+from laterank.cli.main import main
+from laterank.stream.worker import app, runner
+
+app._App.stop = lambda _: asyncio.Event().wait()
+runner.Runner.assign = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def test_sigterm_ends_a_worker_though_faust_never_stops(kafka, topic_prefix):
+    """That happens now and then if the signal comes in a rebalance."""
+    flags = [f"--kafka={kafka}", f"--topic-prefix={topic_prefix}", "--partitions=1"]
+    worker = subprocess.run([sys.executable, "-c", STUCK_IN_FAUST, "stream", *flags], timeout=40)
+    assert worker.returncode == 0
