@@ -32,7 +32,8 @@ class Attribution:
     least: Array
     # How much its lateness changes from one collective to the next.
     jitter: Array
-    # Of the whole job: by how much the steps are longer than the past's.
+    # Of the whole job: the span's length, and by how much its steps are longer than the past's.
+    wall_us: float
     lengthened: float
 
 
@@ -63,17 +64,14 @@ def attribute(
     """`once` is as for `find_waiting`."""
     shares, own = shares_of(amounts, cohort)
     waiting, lengthened, grown = find_waiting(layout, shares, once), 0.0, np.zeros(len(own))
+    wall_us, ops = job_pace(amounts)
     if past.known:
-        wall_us, ops = job_pace(amounts)
         lengthened, grown = past.compare(own, wall_us / ops, layout.typical_share)
     excesses = find_excess(layout, own, waiting, grown, lengthened, page_score)
-    return Attribution(own, waiting, *excesses, shares[JITTER], lengthened)
+    return Attribution(own, waiting, *excesses, shares[JITTER], wall_us, lengthened)
 
 
-def assess(
-    layout: Layout, cohort: Array, amounts: Array, past: Past, page_score: float, once: Array | float = 0
-) -> Assessment:
-    found = attribute(layout, cohort, amounts, past, page_score, once)
+def assess(layout: Layout, found: Attribution, past: Past, page_score: float) -> Assessment:
     own, excess, estimate, lengthened = found.own, found.excess, found.estimate, found.lengthened
     priced = partial(Assessment, **vars(found))
     high = np.clip(excess, 0, 1)
@@ -100,7 +98,7 @@ def assess(
     risen = np.clip(excess - np.maximum(past.usual["excess"], 0), 0, 1)
     # Of several culprits, the worst sets the pace.
     part = risen / max(float(risen.max()), page_score)
-    error = past.error(job_pace(amounts)[0])
+    error = past.error(found.wall_us)
     new, new_low, new_high = (
         np.minimum(max(lengthened + margin, 0) * part, high) for margin in (0, -error, error)
     )

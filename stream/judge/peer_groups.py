@@ -39,6 +39,8 @@ class PeerGroups:
         """The groups that are some GPU's widest, and for each membership in them whether it is that GPU's own
         widest. That is its largest group, and one that spans hosts if it has any."""
         gpu, group, sizes = self.gpu, self.group, self._sizes
+        if np.bincount(gpu).max(initial=0) <= 1:
+            return self, np.ones(len(gpu), bool)
         # Of equal groups, the one whose members are furthest apart is the data-parallel one.
         spread = np.bincount(group, np.abs(gpu - (np.bincount(group, gpu) / sizes)[group]))
         order = order_by(gpu, ~self.spans_hosts, -sizes[group], -spread[group].astype(np.int64), group)

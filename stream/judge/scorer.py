@@ -7,7 +7,7 @@ import numpy as np
 
 from laterank.stream.columns import Array, Columns, extend
 from laterank.stream.judge import constants, decide, measure
-from laterank.stream.judge.cost import Assessment, assess, attribute, job_pace
+from laterank.stream.judge.cost import Assessment, Attribution, assess, attribute, job_pace
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.losses import Losses
 from laterank.stream.judge.measure import OPS, ROWS, WALL, Totals, periods_of
@@ -128,9 +128,11 @@ class Scorer(msgspec.Struct):
         amounts = span.sum(axis=2, dtype=float)
         if trimmed:
             amounts -= span[:, :, periods_of(span).argmax()]
-        return assess(
-            layout, self.steps.cohort, amounts, self.past, page_score, self.steps.once_in_step(layout)
-        )
+        return assess(layout, self._attribute(layout, amounts, page_score), self.past, page_score)
+
+    def _attribute(self, layout: Layout, amounts: Array, page_score: float) -> Attribution:
+        once = self.steps.once_in_step(layout)
+        return attribute(layout, self.steps.cohort, amounts, self.past, page_score, once)
 
     def latest(self, samples: int) -> Array:
         """The history's last samples, less those with a pause that the main suspect did not cause."""
@@ -255,7 +257,7 @@ class Scorer(msgspec.Struct):
 
     def _add_sample(self, layout: Layout, sample: Array, options: StageOptions) -> None:
         past, page_score = self.past, options.page_score
-        one = attribute(layout, self.steps.cohort, sample, past, page_score, self.steps.once_in_step(layout))
+        one = self._attribute(layout, sample, page_score)
         late = one.waiting.late
         signals = np.array([late - one.waiting.hidden, one.estimate])
         if past.known:
@@ -272,7 +274,11 @@ class Scorer(msgspec.Struct):
 
         # Lost records and an uneven pace make a score noisy, so it is taken over longer.
         samples = self.span_samples * (1 + (self.losses.of_collectives() or past.is_uneven()))
-        span = self.assess(layout, samples, page_score)
+        span = (
+            self.assess(layout, samples, page_score)
+            if self.samples > 1
+            else assess(layout, one, past, page_score)
+        )
         # The very first steps show who started late, not who is slow.
         trusted = (
             self.samples >= constants.LEAST_PAST_SAMPLES or job_pace(sample)[1] >= constants.ASSUMED_BUCKETS

@@ -25,7 +25,7 @@ _MANY_RANKS = 512
 
 
 def with_all_sums(sums: Columns) -> Columns:
-    """Fills in zeros for the sums that an earlier release did not save or send."""
+    """Fills in zeros for the sums that are absent, as in an earlier release's state and messages."""
     zeros = np.zeros_like(sums["window"])
     return {name: sums.get(name, zeros) for name in ("series", "window", *SUMS)}
 
@@ -73,7 +73,6 @@ class Collectives:
         behind_us *= runs.spread(2 * runs.sum(self.records["joined"]) <= runs.sizes)
         rows = {
             "member": self.records["member"],
-            "series": self.records["series"],
             "window": self.records["ts"] // self._window_us * self._window_us,
             "complete": runs.spread(self.complete),
             "wait_us": exec_us - runs.spread(runs.min(exec_us)),
@@ -83,10 +82,11 @@ class Collectives:
         }
         rows |= self._launch_lateness(behind_us, others) | self._carry_over(behind_us)
         rows["paid_us"] = self._at_one_bucket(rows["paid_us"])
-        rows = take(rows, chosen[order_by(rows["member"][chosen], rows["window"][chosen] // self._window_us)])
-        cells = Runs(changes(rows["member"], rows["window"]))
-        keys = take({"series": rows.pop("series"), "window": rows.pop("window")}, cells.starts)
-        return keys | {name: cells.sizes if name == "matched" else cells.sum(rows[name]) for name in SUMS}
+        order = chosen[order_by(rows["member"][chosen], rows["window"][chosen] // self._window_us)]
+        rows = take(rows, order)
+        cells = Runs(changes(rows.pop("member"), window := rows.pop("window")))
+        keys = {"series": self.records["series"][order[cells.starts]], "window": window[cells.starts]}
+        return with_all_sums(keys | {"matched": cells.sizes} | {name: cells.sum(rows[name]) for name in rows})
 
     def _at_one_bucket(self, paid_us: Array) -> Array:
         """A lag is paid for once in a step, but also seems to drop at each bucket that had to queue.
@@ -110,7 +110,7 @@ class Collectives:
         """From verbose records: the lateness that was traced, and the part that the CPU caused."""
         runs, queue_us = self.runs, self.records["queue_us"]
         if queue_us.max() < 0:
-            return dict.fromkeys(("traced_us", "cpu_us"), np.zeros_like(behind_us))
+            return {}
         traced_us = np.maximum(behind_us, 0) * runs.spread(runs.min(queue_us) >= 0)
         # All ranks finish together, so the time from launch to finish compares launches without clocks.
         launched_us = queue_us + self.records["exec_us"]

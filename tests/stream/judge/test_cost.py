@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from laterank.stream.judge.cost import assess, job_pace
+from laterank.stream.judge.cost import assess, attribute, job_pace
 from laterank.stream.judge.past import Past
 from tests.support.layouts import layout_of, sample_of
 
@@ -13,7 +13,7 @@ LATE = {"inside": [0.1, 0.7, 0.7, 0.7], "LATE": [0.6, 0, 0, 0]}
 
 
 def assessed(sample, past):
-    return assess(FOUR, np.zeros(4, int), sample, past, 0.05)
+    return assess(FOUR, attribute(FOUR, np.zeros(4, int), sample, past, 0.05), past, 0.05)
 
 
 def past_of(*samples):
