@@ -34,7 +34,9 @@ def find_waiting(layout: Layout, shares: Array, once: Array | float = 0) -> Wait
     # The nearer the peers come to never leaving NCCL, the less of the final delay shows as lateness.
     likely_paid = np.minimum(paid / np.maximum(1 - carried, constants.SATURATED), carried)
     # In an all-to-all the slow GPUs wait least, so the typical peer is counted from the other end.
-    by_lanes = above_peers(layout, -shares[LANES] * layout.exchanges.any()) * layout.exchanges
+    by_lanes = np.zeros(len(late))
+    if layout.exchanges.any():
+        by_lanes = above_peers(layout, -shares[LANES]) * layout.exchanges
     # A pipeline's stages always wait for each other, so each end of a lane is measured against its peers.
     # When the delay spreads to the peers' pipelines, the culprit is the one end that waits less than they do.
     gpu, neighbour = layout.neighbours

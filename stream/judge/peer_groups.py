@@ -39,7 +39,7 @@ class PeerGroups:
         """The groups that are some GPU's widest, and for each membership in them whether it is that GPU's own
         widest. That is its largest group, and one that spans hosts if it has any."""
         gpu, group, sizes = self.gpu, self.group, self._sizes
-        if np.bincount(gpu).max(initial=0) <= 1:
+        if np.bincount(gpu).max(initial=0) <= 1:  # No GPU is in two groups.
             return self, np.ones(len(gpu), bool)
         # Of equal groups, the one whose members are furthest apart is the data-parallel one.
         spread = np.bincount(group, np.abs(gpu - (np.bincount(group, gpu) / sizes)[group]))

@@ -9,7 +9,7 @@ from laterank.stream.judge.constants import TYPICAL
 def group_quantile(group: Array, values: Array, share: float) -> Array:
     """For each row, that quantile of its group, itself included."""
     order = np.lexsort((values, group))
-    if len(order) and group[order[0]] == group[order[-1]]:
+    if len(order) and group[order[0]] == group[order[-1]]:  # A single group is the usual case.
         return np.full(len(order), values[order[min(int(len(order) * share), len(order) - 1)]], float)
     runs = Runs(changes(group[order]))
     result = np.empty(len(order))

@@ -293,10 +293,10 @@ class Scorer(msgspec.Struct):
         seeming = np.maximum(span.score, span.waiting.late - span.waiting.hidden)
         costly = seeming >= constants.DOUBT_SCORES * page_score
         costly |= np.maximum(span.excess, span.waiting.late) >= constants.SATURATED
-        # The test is spared while no GPU costs enough for its outcome to matter.
+        # The test of lateness is skipped while no GPU costs enough for its outcome to matter.
         strength, run = np.zeros(len(late)), np.zeros(len(late), np.int64)
         if (costly | (span.score >= constants.RESOLVED_SCORES * page_score)).any():
-            strength, run = self._test(layout, options)
+            strength, run = self._test_lateness(layout, options)
         self.gpus |= {"strength": strength, "run": run}
         # Only a sample of all GPUs clears a suspect. A job's last ones lack the hosts whose clocks lag.
         if sample[WALL].all() and self.cut_us - self.suspected_us >= self.resolve_after_us(options):
@@ -317,7 +317,8 @@ class Scorer(msgspec.Struct):
         elif len(self.unproven) > (self.span_samples if past.known else constants.FIRST_PAST_DELAY):
             past.learn(*self.unproven.pop(0))
 
-    def _test(self, layout: Layout, options: StageOptions) -> tuple[Array, Array]:
+    def _test_lateness(self, layout: Layout, options: StageOptions) -> tuple[Array, Array]:
+        """Each GPU's strength and run, as `decide.weigh` gives them."""
         limit = decide.threshold(len(layout.gpus), max(self._shortest_sample_us(options), self.step_us))
         lateness = self.history[BY_MATCHING : BY_OWN_TIME + 1]
         if self.past.known:

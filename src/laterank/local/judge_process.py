@@ -26,12 +26,12 @@ from laterank.stream.stage_protocol import Stage
 from laterank.transport.worker_messages import from_streams, to_streams
 
 _PIPE_BYTES = 1 << 20
-# How many batches, of about 2 MB each, may queue while many windows are judged.
+# How many batches may queue while many windows are judged.
 _MOST_AHEAD = 8
 
 
 def judge_here(judge: Stage[Batch], matched: Output) -> Rows:
-    """With the rows of the stages before."""
+    """Judges in this process, and returns the judge's rows with those of the stages before."""
     return join_rows([matched.rows, *(judge.process(batch).rows for batch in matched.forward.values())])
 
 

@@ -20,7 +20,7 @@ _Unsigned = Annotated[int, Meta(ge=0)]
 
 
 class _Part(Struct, omit_defaults=True, gc=False):
-    """Of a header. A worker reads thousands a second, in a fifth of the time that pydantic would take."""
+    """A part of a frame's header. A worker reads thousands a second, which is slower with pydantic."""
 
 
 class FileOrigin(_Part, kw_only=True):

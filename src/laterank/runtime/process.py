@@ -33,8 +33,6 @@ def tune_process(command: str) -> None:
         is_utf8 = sys.stdout.encoding.lower() == "utf-8"
         sys.stdout.reconfigure(errors="surrogateescape" if is_utf8 else "backslashreplace")
     sys.meta_path.insert(0, _NoPandas)
-    # Looking for plugins would read the metadata of every installed package.
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     # Our matrices are too small to gain from OpenBLAS's threads, which burn CPU while they wait.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Collect garbage less often: few of our objects form cycles, and many live long.

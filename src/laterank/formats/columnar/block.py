@@ -47,7 +47,7 @@ class Block:
     def find_spaced(self, letter: bytes) -> Array:
         """The positions of a letter. One that follows another by less than eight bytes may be left out.
 
-        Searching eight bytes at a time, and for no line feeds, takes half as long as `scan`.
+        Searching eight bytes at a time, and for no line feeds, is quicker than `scan`.
         """
         tiles = (self.text[start : start + _TILE_BYTES] for start in range(0, len(self.text), _TILE_BYTES))
         bits = np.concatenate([np.packbits(tile == ord(letter), bitorder="little") for tile in tiles])

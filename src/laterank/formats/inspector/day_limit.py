@@ -28,7 +28,7 @@ class DayLimit(msgspec.Struct):
         runs = zip(chunk_of[starts].tolist(), day[starts].tolist(), strict=True)
         for run, (chunk, today) in enumerate(runs):
             origin = text.chunks[chunk]
-            files = self.days.get(origin.job) or self.days.setdefault(origin.job, {})
+            files = self.days.setdefault(origin.job, {})
             if today in files.get(origin.file_id, ()):
                 continue
             days, start, end = files.setdefault(origin.file_id, []), starts[run], ends[run]
