@@ -14,6 +14,7 @@ import msgspec
 from laterank.model.batches import Batch, Frames, Output
 from laterank.model.errors import BadInput, BadMessage
 from laterank.model.frames import Frame
+from laterank.model.tables import RECORD_TABLES
 from laterank.stream.decode_and_window import DecodeAndWindow
 from laterank.stream.judge.stage import JudgeStage
 from laterank.stream.match.stage import MatchStage
@@ -25,7 +26,7 @@ from laterank.transport.assembler import Assembler
 from laterank.transport.frame_codec import decode_frame
 from laterank.transport.record import Record
 from laterank.transport.topics import Topics
-from laterank.transport.worker_messages import RECORD_TABLES, STAGES, Clocks, StageName, Stamp
+from laterank.transport.worker_messages import STAGES, Clocks, StageName, Stamp
 
 # These decide how frames are grouped into calls. A replay must group them the same way, so a task keeps the
 # size that it began with, and changing the span changes the format.
@@ -105,7 +106,9 @@ class Task(ABC):
             self._call_text_bytes,
         )
         stamp = Stamp(self.name, self.partition, self.resume_offset)
-        return worker_messages.split_payload(stamp, msgspec.msgpack.encode(saved))
+        return worker_messages.split_payload(
+            stamp, msgspec.msgpack.encode(saved), compress=worker_messages.compress_state
+        )
 
     def restore(self, offset: int, content: bytes) -> None:
         try:

@@ -87,7 +87,7 @@ def test_a_kill_between_the_fragments_of_a_large_row_loses_nothing(fleet):
 def test_bad_rows_become_dead_letters_and_a_newer_format_stops_the_sink(fleet, kafka):
     wrong = [{"nowhere": pa.table({"a": [1]})}, {"scores": pa.table({"job": ["lacks the rest"]})}]
     bad = [b"poison", *(split_payload(Stamp("judge", 0, 5), encode_rows(rows))[0] for rows in wrong)]
-    fleet.produce(fleet.topics.results, 0, [*bad, *payload(1), b"P\x00lr\x03", *payload(2)])
+    fleet.produce(fleet.topics.results, 0, [*bad, *payload(1), b"P\x00lr\x04", *payload(2)])
     sink = fleet.sink()
     assert sink.process.wait(90) == 1
     assert "offset 4 of" in sink.log and "newer release" in sink.log and "Traceback" not in sink.log

@@ -32,8 +32,8 @@ from laterank.transport.worker_messages import (
 )
 from tests.support.data import ROOT
 
-LATEST_FORMAT = max(FORMAT_VERSION, snapshots.FORMAT)
 FIXTURES = ROOT / "tests" / "fixtures" / "kafka"
+LATEST_FIXTURE = FIXTURES / f"messages-{FORMAT_VERSION}-state-{snapshots.FORMAT}.msgpack"
 TOPICS = Topics("raw", "match", "judge", "results", "state", "dead", partitions=1)
 SLOW_JOB = JobSpec(gpus=4, duration_s=40, fault="slow_gpu", culprits=[2], onset_s=2)
 
@@ -112,5 +112,5 @@ def record_fixture():
 
 if __name__ == "__main__":
     FIXTURES.mkdir(parents=True, exist_ok=True)
-    path = FIXTURES / f"format-{LATEST_FORMAT}.msgpack"
-    print(f"wrote {path.write_bytes(msgspec.msgpack.encode(record_fixture())):,} bytes to {path}")
+    size_bytes = LATEST_FIXTURE.write_bytes(msgspec.msgpack.encode(record_fixture()))
+    print(f"wrote {size_bytes:,} bytes to {LATEST_FIXTURE}")

@@ -2,6 +2,8 @@ import random
 
 import pyarrow as pa
 import pytest
+import xxhash
+import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -85,6 +87,12 @@ def test_a_damaged_payload_is_refused_and_does_not_hide_the_true_one():
     assert assemble([value], assembler) == ["0/4"]
 
 
+@pytest.mark.parametrize("packed", [b"text", zstandard.FRAME_HEADER, bytes(40), b"\x02\x01" + b"\xff" * 40])
+def test_a_payload_with_a_true_checksum_that_cannot_be_decompressed_is_bad(packed):
+    with pytest.raises(BadMessage, match="decompressed"):
+        worker_messages.join_payload([packed], xxhash.xxh3_64_intdigest(packed))
+
+
 @pytest.mark.parametrize("value", [b"", b"P", b"POISON", b"Test message", b"P\x00lr\x01short", b"{}" * 40])
 def test_stray_bytes_are_bad_and_never_a_newer_format(value):
     assert not worker_messages.is_tick(value)
@@ -94,8 +102,8 @@ def test_stray_bytes_are_bad_and_never_a_newer_format(value):
 
 @pytest.mark.parametrize("value", [worker_messages.TICK, payload(0)[0]])
 def test_a_newer_version_is_refused(value):
-    newer = value[:4] + b"\x03" + value[5:]
-    with pytest.raises(NewerFormat, match="version 3"):
+    newer = value[:4] + b"\x04" + value[5:]
+    with pytest.raises(NewerFormat, match="version 4"):
         worker_messages.is_tick(newer) or read_fragment(newer)
 
 

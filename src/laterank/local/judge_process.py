@@ -18,12 +18,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import BinaryIO, NoReturn
 
 from laterank.local.polls import Poll, Status
-from laterank.model.batches import Batch, Output, join_rows
+from laterank.model.batches import Batch, Output, from_streams, join_rows, to_streams
 from laterank.model.errors import LaterankError
 from laterank.model.tables import Rows
 from laterank.runtime.process import die_with_parent
 from laterank.stream.stage_protocol import Stage
-from laterank.transport.worker_messages import from_streams, to_streams
 
 _PIPE_BYTES = 1 << 20
 # How many batches may queue while many windows are judged.

@@ -16,7 +16,7 @@ from laterank.local.polls import Status, matched
 from laterank.local.run_options import PipelineOptions
 from laterank.model.batches import Batch, Frames, Output
 from laterank.model.frames import Draft, Frame, FrameHeader, Watermark
-from laterank.model.tables import SCHEMAS, Rows
+from laterank.model.tables import RECORD_TABLES, SCHEMAS, Rows
 from laterank.producers.health.ras_poller import RasPoller
 from laterank.producers.tail.tailer import Tailer
 from laterank.runtime.service import Monitor, retrying
@@ -27,7 +27,6 @@ from laterank.stream.judge.stage import JudgeStage
 from laterank.stream.match.stage import MatchStage
 from laterank.stream.stage_options import StageOptions
 from laterank.stream.stage_protocol import Stage
-from laterank.transport.worker_messages import RECORD_TABLES
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """What the stages take and give."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -80,3 +80,18 @@ def join_rows(parts: Iterable[Rows]) -> Rows:
         for name, table in part.items():
             tables.setdefault(name, []).append(table)
     return {name: pa.concat_tables(each) if len(each) > 1 else each[0] for name, each in tables.items()}
+
+
+def to_streams(tables: Rows) -> dict[str, pa.Buffer]:
+    """Each table in Arrow's IPC format, for another process."""
+    streams = {}
+    for name, table in tables.items():
+        buffer = pa.BufferOutputStream()
+        with pa.ipc.new_stream(buffer, table.schema) as writer:
+            writer.write_table(table)
+        streams[name] = buffer.getvalue()
+    return streams
+
+
+def from_streams(streams: Mapping[str, bytes | pa.Buffer]) -> Rows:
+    return {name: pa.ipc.open_stream(stream).read_all() for name, stream in streams.items()}

@@ -13,6 +13,8 @@ TIME = pa.timestamp("us", "UTC")
 _INT, _LONG, _REAL, _TEXT = pa.int32(), pa.int64(), pa.float64(), pa.string()
 
 Rows = dict[str, pa.Table]
+# The tables with a row for each operation of each rank.
+RECORD_TABLES = ("collectives", "calls")
 
 
 def _schema(required: dict[str, pa.DataType], nullable: dict[str, pa.DataType]) -> pa.Schema:

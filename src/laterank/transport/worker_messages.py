@@ -5,35 +5,36 @@ fragments, each of which carries the payload's stamp: who sent it, and at which 
 """
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+import blosc
 import msgspec
 import pyarrow as pa
 import xxhash
 import zstandard
 
-from laterank.model.batches import Batch, Progress
+from laterank.model.batches import Batch, Progress, from_streams, to_streams
 from laterank.model.errors import BadMessage, NewerFormat
-from laterank.model.tables import Rows
+from laterank.model.tables import RECORD_TABLES, Rows
 from laterank.transport.kafka import MAX_MESSAGE_BYTES
 
-# Format 1 has no clocks.
-FORMAT_VERSION = 2
+# Format 1 has no clocks. Formats 1 and 2 compress every payload with zstd.
+FORMAT_VERSION = 3
 # Tags are long enough that stray text is never taken for a newer format, which would stop the pipeline.
 _TICK_TAG, _FRAGMENT_TAG = b"T\x00lr", b"P\x00lr"
 TICK = _TICK_TAG + bytes([FORMAT_VERSION])
 
 StageName = Literal["decode", "match", "judge"]
 STAGES: tuple[StageName, ...] = ("decode", "match", "judge")
-RECORD_TABLES = ("collectives", "calls")
 # For some decode partitions, the pipeline time up to which each has nothing to send.
 Clocks = dict[int, int]
 
 # Tag, version, stage, partition, input offset, digest of the payload, index, fragments in the payload.
 _HEADER = struct.Struct("<4sBBIqQII")
-# Columns of numbers take a third less time than at level 1, both ways, and a quarter more bytes.
-_ZSTD_LEVEL = -5
+
+# Its threads would finish sooner, but cost more CPU time.
+blosc.set_nthreads(1)
 
 
 class Stamp(NamedTuple):
@@ -62,8 +63,24 @@ def is_tick(value: bytes) -> bool:
     return _has_tag(value, _TICK_TAG)
 
 
-def split_payload(stamp: Stamp, content: bytes, limit_bytes: int = MAX_MESSAGE_BYTES) -> list[bytes]:
-    packed = zstandard.compress(content, _ZSTD_LEVEL)
+def _compress_columns(content: bytes) -> bytes:
+    """Blosc puts the like bytes of 64-bit numbers together, which takes a third of zstd's time."""
+    packed: bytes = blosc.compress(content, typesize=8, clevel=5, cname="lz4")
+    return packed
+
+
+def compress_state(content: bytes) -> bytes:
+    """A snapshot holds many names, which Blosc would tear apart."""
+    return zstandard.compress(content, level=-5)
+
+
+def split_payload(
+    stamp: Stamp,
+    content: bytes,
+    limit_bytes: int = MAX_MESSAGE_BYTES,
+    compress: Callable[[bytes], bytes] = _compress_columns,
+) -> list[bytes]:
+    packed = compress(content)
     head = (_FRAGMENT_TAG, FORMAT_VERSION, STAGES.index(stamp.stage), stamp.partition, stamp.offset)
     digest, size = xxhash.xxh3_64_intdigest(packed), limit_bytes - _HEADER.size
     starts = range(0, len(packed), size)
@@ -86,9 +103,10 @@ def join_payload(pieces: list[bytes], digest: int) -> bytes:
     packed = b"".join(pieces)
     if xxhash.xxh3_64_intdigest(packed) != digest:
         raise BadMessage("its checksum does not match")
+    decompress = zstandard.decompress if packed.startswith(zstandard.FRAME_HEADER) else blosc.decompress
     try:
-        return zstandard.decompress(packed)
-    except zstandard.ZstdError as error:
+        return decompress(packed)
+    except (zstandard.ZstdError, blosc.blosc_extension.error) as error:
         raise BadMessage(f"it cannot be decompressed: {error}") from None
 
 
@@ -116,20 +134,6 @@ def slim(rows: Rows) -> Rows:
         for name, table in rows.items()
         if table.num_rows
     }
-
-
-def to_streams(tables: Rows) -> dict[str, pa.Buffer]:
-    streams = {}
-    for name, table in tables.items():
-        buffer = pa.BufferOutputStream()
-        with pa.ipc.new_stream(buffer, table.schema) as writer:
-            writer.write_table(table)
-        streams[name] = buffer.getvalue()
-    return streams
-
-
-def from_streams(streams: Mapping[str, bytes | pa.Buffer]) -> Rows:
-    return {name: pa.ipc.open_stream(stream).read_all() for name, stream in streams.items()}
 
 
 def _encode(tables: Rows, progress: Progress | None) -> bytes:

@@ -111,4 +111,4 @@ def test_each_stage_finds_its_own_state():
 
 def test_state_from_a_newer_release_is_refused():
     with pytest.raises(NewerFormat, match="offset 3 of state partition 0 is from a newer release"):
-        live_fragments([Record("state", 0, 3, 0, b"P\x00lr\x03anything", b"key")])
+        live_fragments([Record("state", 0, 3, 0, b"P\x00lr\x04anything", b"key")])

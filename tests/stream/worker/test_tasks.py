@@ -19,7 +19,7 @@ from laterank.transport.worker_messages import (
     read_fragment,
     split_payload,
 )
-from tests.support.task_logs import FIXTURES, LATEST_FORMAT, SLOW_JOB, TOPICS, Logs, Recording, raw_log
+from tests.support.task_logs import FIXTURES, LATEST_FIXTURE, SLOW_JOB, TOPICS, Logs, Recording, raw_log
 
 (EMPTY_FRAME,) = encode_frame(Frame(FrameHeader(agent="a", read_at_us=0), b""))
 
@@ -93,15 +93,15 @@ def test_crashes_at_any_point_change_no_result(tmp_path):
         assert crashing.rows(table) == undisturbed.rows(table)
 
 
-@pytest.mark.parametrize("version", range(1, LATEST_FORMAT + 1))
-def test_the_messages_and_state_of_every_release_still_open(version):
-    recording = msgspec.msgpack.decode((FIXTURES / f"format-{version}.msgpack").read_bytes(), type=Recording)
+@pytest.mark.parametrize("path", sorted({*FIXTURES.iterdir(), LATEST_FIXTURE}), ids=lambda path: path.stem)
+def test_the_messages_and_state_of_every_release_still_open(path):
+    recording = msgspec.msgpack.decode(path.read_bytes(), type=Recording)
     # With its state, and without: then the stages read that release's batches.
     for state in (recording.state, []):
         logs = Logs(recording.logs, state).run()
         incidents = logs.rows("incidents")
         ids = {row["id"] for row in incidents}
-        if state or version == LATEST_FORMAT:
+        if state or path == LATEST_FIXTURE:
             assert ids == {recording.incident_id}
         else:
             # Another release may put the onset elsewhere, and the id follows from it.
