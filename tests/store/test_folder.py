@@ -8,6 +8,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
 import pytest
 
 from laterank.model.defaults import STORE_MARKER
@@ -15,7 +17,7 @@ from laterank.model.errors import BadInput, NewerFormat, Unavailable
 from laterank.store.client import open_store
 from laterank.store.relay import SOCKET_NAME
 from laterank.store.store_options import StoreOptions
-from tests.support.store import holder, put
+from tests.support.store import holder, put, table_of
 from tests.support.waiting import wait_until
 
 
@@ -165,3 +167,18 @@ def test_what_is_not_a_store_is_left_alone(tmp_path):
         ):
             pass
     assert sorted(path.name for path in tmp_path.iterdir()) == ["file", "tmp"]
+
+
+def test_a_large_insert_keeps_each_rows_names_and_makes_one_part(store):
+    # The engine reads it in several batches, whose dictionaries differ.
+    pieces = [
+        table_of(
+            "collectives", *({"host": f"h{(piece + n) % 7}", "pid": (piece + n) % 7} for n in range(3))
+        ).take(np.arange(30_000) % 3)
+        for piece in range(4)
+    ]
+    store.insert("collectives", pa.concat_tables(pieces))
+    assert store.rows(
+        "SELECT count() AS n, countIf(host = concat('h', pid)) AS right, uniqExact(_part) AS parts "
+        "FROM stored_collectives"
+    ) == [{"n": 120_000, "right": 120_000, "parts": 1}]

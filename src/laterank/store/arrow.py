@@ -37,15 +37,17 @@ def conform(rows: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.table(columns)
 
 
-def write_stream(rows: pa.Table, file: IO[bytes]) -> None:
-    """One batch, with one dictionary for each column: the engine then makes one part of it."""
+def write_stream(rows: pa.Table, file: IO[bytes], batch_rows: int) -> None:
+    """Each batch has dictionaries of its own."""
     with pa.ipc.new_stream(file, rows.schema) as writer:
-        writer.write_table(rows.combine_chunks())
+        for start in range(0, rows.num_rows, batch_rows):
+            writer.write_table(rows.slice(start, batch_rows).combine_chunks())
 
 
 def to_stream(rows: pa.Table) -> bytes:
+    """One batch, with one dictionary for each column, which any version of a server can read."""
     file = io.BytesIO()
-    write_stream(rows, file)
+    write_stream(rows, file, max(rows.num_rows, 1))
     return file.getvalue()
 
 

@@ -43,6 +43,8 @@ _CONFIG = """<clickhouse>
 # Formats whose blocks can be concatenated. Arrow's need `join_streams` for that.
 _BLOCKWISE = {"arrowstream", "csv", "tsv", "tabseparated", "jsoneachrow", "native", "rowbinary"}
 _CHUNK_BYTES = 1 << 20
+# The engine joins an insert's batches into one part. Small ones spare both sides a copy of all the rows.
+_INSERT_BATCH_ROWS = 32_768
 
 
 def _memory_file() -> IO[bytes]:
@@ -63,6 +65,7 @@ class Engine:
         self._closed = False
         # By table, so that a small insert does not shrink the file of a large one.
         self._idle_writers: dict[str, list[tuple[Any, IO[bytes]]]] = {}
+        self._idle_connections: list[Any] = []
         config = Path(path, "engine.xml")
         with self._in_use(internal=True):
             if not config.exists() or config.read_text() != _CONFIG:
@@ -90,11 +93,24 @@ class Engine:
         """Not clickhouse-connect, which collects a result whole and takes longer to start than a query."""
         return chdb.connect(f"file:{self._path}?{urlencode(settings | {'database': DATABASE})}")
 
+    @contextmanager
+    def _connection(self, settings: dict[str, str]) -> Iterator[Any]:
+        """Settings stick to a connection, so only one without any is used again, as by a migration."""
+        if settings:
+            with self._connect(settings) as connection:
+                yield connection
+            return
+        with self._changed:
+            connection = self._idle_connections.pop() if self._idle_connections else self._connect({})
+        try:
+            yield connection
+        finally:
+            self._idle_connections.append(connection)
+
     def run(self, query: Query) -> Generator[bytes, None, None]:
-        # Settings stick to a connection, so each query has its own.
         settings = query.settings if query.write else query.settings | {"readonly": "2"}
         output_format = query.format or "TSV"
-        with self._in_use(), self._connect(settings) as connection:
+        with self._in_use(), self._connection(settings) as connection:
             if not query.streaming:
                 yield connection.query(query.sql, output_format, params=query.parameters).bytes()
             elif output_format.lower() in _BLOCKWISE and is_select(query.sql):
@@ -127,7 +143,7 @@ class Engine:
                 writer, file = idle.pop() if idle else (None, _memory_file())
             try:
                 file.seek(0)
-                write_stream(rows, file)
+                write_stream(rows, file, _INSERT_BATCH_ROWS)
                 file.truncate()
                 file.seek(0)
                 writer = writer or self._connect(INSERT_SETTINGS)
@@ -146,4 +162,6 @@ class Engine:
                 while idle:
                     for part in filter(None, idle.pop()):
                         part.close()
+            while self._idle_connections:
+                self._idle_connections.pop().close()
             self._keepalive.close()
