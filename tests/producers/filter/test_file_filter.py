@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -305,3 +306,40 @@ def test_the_rest_of_a_torn_record_is_refused_among_lines_that_are_skipped(rest)
     other = b'  "loss": 2.5,\n' * 3
     refusals = FileFilter().feed(other + rest + b":1\n" + other, 0, 1).refusals
     assert [offset for offset, _ in refusals] == [len(other)]
+
+
+_GLUED = [
+    "",
+    " ",
+    "\x1b[0m",
+    "[1,2]<stdout>:",
+    " [repeated 3x across cluster]",
+    "SECRET",
+    ' {"a": 1}',
+    TIMEOUT.decode().strip(),
+]
+
+
+@pytest.mark.parametrize("stamp", [b"", b"1772446500.123456_"])
+@pytest.mark.parametrize("own_host", [None, "a1", "b2"])
+def test_the_shortcut_for_init_lines_gives_what_the_long_way_does(data, stamp, own_host, monkeypatch):
+    real = b"".join(path.read_bytes() for path in sorted((data / "debug").rglob("*.log")))
+    bodies = {re.sub(rb"[\da-f]+", b"0", body): body for body in re.findall(rb"NCCL INFO (.*)", real)}
+    messages = [body.decode(errors="replace") + glued for body in bodies.values() for glued in _GLUED]
+    text = prefixed(stamp)(
+        b"".join(info(each, host=host, pid=pid) for each in messages for host, pid in (("a1", 1), ("b2", 2)))
+    )
+
+    def filtered():
+        spy = mock.patch.object(
+            DebugLogFilter, "take_line", autospec=True, side_effect=DebugLogFilter.take_line
+        )
+        with spy as long_way:
+            out = FileFilter(own_host=own_host).feed(text, 0, 1)
+        return (out.pieces, out.refusals, out.writers, out.lines), long_way.call_count
+
+    fast, fast_calls = filtered()
+    monkeypatch.setattr(DebugLogFilter, "_take_lone", lambda *_: False)
+    slow, slow_calls = filtered()
+    assert fast == slow
+    assert slow_calls - fast_calls > len(bodies)

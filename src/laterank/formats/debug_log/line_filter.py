@@ -27,6 +27,13 @@ _PREFIX = re.compile(
     rb"|[^\[\]]{1,200}?:\d++ (?:\([^\[\]]{1,99}\) )?(?=NCCL W))"
     rb"NCCL (?P<level>INFO|WARN|TRACE) )"
 )
+# A message that has its line to itself, with no timestamp or that of `laterank env`.
+_LONE_MESSAGE = re.compile(
+    rb"(?:(?P<stamp>\d{10}\.\d{6})_)?+(?!\d{10})(?P<head>(?P<process>[\w-]{1,255}+:(?P<pid>\d{1,10}+))"
+    rb":\d{1,10}+ \[-?\d{1,9}+\] NCCL INFO )(?P<body>[ !#-z|]*+)\n"
+)
+# Calls have a shortcut of their own, and the rest shows that other text may be glued on.
+_NOT_LONE = re.compile(rb": opCount |NCCL|\[repeated |\]<std")
 _LAUNCHERS = re.compile(LAUNCHERS)
 _STAMPED = re.compile(rb"(?<!\d)(%s)(%s)\Z" % (unnamed(STAMP), HOST))
 _WORD = re.compile(HOST)
@@ -93,6 +100,8 @@ class DebugLogFilter(LineFilter):
         return {"hosts": self._hosts.state(), "held": held, "entries": self._entries.state()}
 
     def take_block(self, block: bytes, place: Place, out: Collector) -> int:
+        if lone := _LONE_MESSAGE.fullmatch(block):
+            return int(self._take_lone(lone, place, out))
         process, lines = call_filter.sole_caller(block)
         if not (lines and self._hosts.is_certain(process)):
             return 0
@@ -100,6 +109,20 @@ class DebugLogFilter(LineFilter):
             out.writers.add(_writer(process))
             out.keep("debug", block, place, lines)
         return lines
+
+    def _take_lone(self, line: re.Match[bytes], place: Place, out: Collector) -> bool:
+        """A shortcut for most INIT lines, with the result of `take_line`. False leaves the line to that."""
+        stamp, head, process, pid, body = line.groups()
+        if not self._hosts.is_certain(process) or pid in self._held or _NOT_LONE.search(body):
+            return False
+        message = _known_message(body.rstrip(), ends_line=True)
+        if message is None or (b"Rank " in body and _may_hold_report(body)):
+            return False
+        if self._is_own(process):
+            out.writers.add(_writer(process))
+            if message:
+                out.keep("debug", b"%s%s%s\n" % (stamp + b" " if stamp else b"", head, message), place)
+        return True
 
     def label_lines(self, block: bytes) -> Sequence[object]:
         return call_filter.shapes_of(block) if b" NCCL " in block else ()

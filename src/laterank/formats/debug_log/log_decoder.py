@@ -4,7 +4,6 @@ The meaning of a call depends on its process's earlier INIT lines. So each proce
 segments at its other messages, and segments and messages are applied in the order of the log.
 """
 
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -37,8 +36,7 @@ _UNBOUND = (
 )
 
 
-@dataclass(frozen=True)
-class _Message:
+class _Message(msgspec.Struct, frozen=True):
     position: int
     chunk: int
     writer: tuple[str, int]

@@ -1,9 +1,11 @@
 """What the messages other than calls mean: communicators, events and topology."""
 
 import re
-from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
+
+import msgspec
 
 from laterank.formats.columnar.arrow_rows import RareRows, when_of
 from laterank.formats.debug_log import grammar
@@ -22,8 +24,7 @@ _MAYBE_CUT_BYTES = 800
 _UNKNOWN = "the line is damaged, or comes from a newer agent"
 
 
-@dataclass(frozen=True)
-class Message:
+class Message(msgspec.Struct, frozen=True):
     """One message of a known process."""
 
     process: Process
@@ -74,10 +75,15 @@ def read_warning(message: Message) -> None:
 
 
 def read_info(message: Message) -> None:
+    _apply(*_recognise(message.text), message)
+
+
+@lru_cache(1 << 10)
+def _recognise(text: bytes) -> tuple[str, re.Match[bytes]]:
+    """Cached, because the ranks of a job write many of the same messages."""
     for name, pattern in _MESSAGES.items():
-        if found := pattern.fullmatch(message.text):
-            _apply(name, found, message)
-            return
+        if found := pattern.fullmatch(text):
+            return name, found
     raise BadLine(_UNKNOWN)
 
 
