@@ -42,6 +42,10 @@ class AlertOptions(Options):
     )
     alert_rule_interval_s: float = Field(15.0, ge=0.5, description="seconds between runs of the alert rules")
 
+    @property
+    def asks_for_alerts(self) -> bool:
+        return bool(self.alertmanager or self.webhook or self.slack_url or self.alert_rule)
+
     @field_validator("dashboard_url", "alert_db")
     @classmethod
     def _check_shown_url(cls, url: str | None) -> str | None:

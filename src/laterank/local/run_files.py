@@ -18,7 +18,6 @@ from laterank.model.wording import printable
 from laterank.producers.health.ras_poller import start_polling
 from laterank.producers.tail.tailer import Tailer
 from laterank.runtime.service import Monitor, exit_soon_after, retrying, stop_event
-from laterank.sinks.alerts.notifier import delivering
 from laterank.sinks.nodes.drainer import draining
 from laterank.sinks.rolling_up import roll_up_once, rolling_up
 from laterank.store.client import Store, open_store
@@ -36,7 +35,7 @@ def read_files(options: RunOptions) -> None:
         @functools.cache
         def store() -> Store:
             opened = resources.enter_context(open_store(options, create=True, hold=True))
-            resources.enter_context(delivering(opened, options, add_missing_culprits))
+            _alert(opened, options, resources)
             return opened
 
         with _progress_bar() as report:
@@ -60,7 +59,7 @@ def follow_files(options: RunOptions) -> None:
         )
         if store is None:
             return
-        resources.enter_context(delivering(store, options, add_missing_culprits))
+        _alert(store, options, resources)
         resources.enter_context(draining(store, options))
         resources.enter_context(reviewing(store))
         resources.enter_context(rolling_up(store, options))
@@ -69,6 +68,13 @@ def follow_files(options: RunOptions) -> None:
         log.info("following; results go to %s. Stop with Ctrl-C.", store.name)
         ras = start_polling(options.ras, options, tailer, stop)
         pipeline.follow(tailer, store, options, stop, monitor, _Announcer(), ras)
+
+
+def _alert(store: Store, options: RunOptions, resources: ExitStack) -> None:
+    if options.asks_for_alerts:
+        from laterank.sinks.alerts.notifier import delivering
+
+        resources.enter_context(delivering(store, options, add_missing_culprits))
 
 
 def _serve(store: Store, options: RunOptions, resources: ExitStack) -> None:

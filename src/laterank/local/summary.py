@@ -23,7 +23,7 @@ SELECT job, verdict, gpus, nodes, records, late_records, coverage, gpu_hours_los
 FROM jobs WHERE job IN {jobs:Array(String)} ORDER BY started_at, attempt
 """
 _INCIDENTS = """
-SELECT job, verdict, summary, onset_at FROM incidents WHERE job IN {jobs:Array(String)}
+SELECT job, verdict, summary, onset_at FROM stored_incidents FINAL WHERE job IN {jobs:Array(String)}
 ORDER BY gpu_hours_lost DESC
 """
 _WORST = """

@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from laterank.analysis.baselines.catalog import load_runs
 from laterank.analysis.diagnosis.stored_attempts import Span
-from laterank.analysis.fleet.baseline_incidents import BaselineJudge
 from laterank.analysis.fleet.culprit_table import add_missing_culprits, update_culprits, waiting_for_upgrade
 from laterank.analysis.fleet.faults import MEMORY
 from laterank.sinks.background import repeat, start_thread
@@ -32,7 +32,11 @@ FROM stored_jobs WHERE stored_at >= now() - toIntervalSecond({age_s:UInt32}) HAV
 
 def review_jobs(store: Store, jobs: Sequence[str]) -> None:
     """For jobs that were just stored whole."""
-    BaselineJudge(store).review(jobs)
+    if load_runs(store):
+        # Imported late, because it brings in the whole diagnosis.
+        from laterank.analysis.fleet.baseline_incidents import BaselineJudge
+
+        BaselineJudge(store).review(jobs)
     for row in store.rows(_SPAN_OF_JOBS, {"jobs": list(jobs)}):
         update_culprits(store, Span(**row))
 
@@ -41,6 +45,8 @@ class Reviewer:
     """For a service. It reviews the jobs that have changed since it last looked."""
 
     def __init__(self, store: Store) -> None:
+        from laterank.analysis.fleet.baseline_incidents import BaselineJudge
+
         self._store, self._baselines = store, BaselineJudge(store)
         self._reviewed_s: float | None = None
         self._seen_incidents = 0
