@@ -12,11 +12,10 @@ from laterank.formats.columnar.joined_text import Source, Text, origin_columns
 from laterank.formats.protocol import FormatDecoder
 from laterank.formats.registry import FORMATS
 from laterank.model.batches import join_rows
-from laterank.model.frames import Chunk, Draft, Frame, Refusal
+from laterank.model.frames import Draft, Frame, Refusal
 from laterank.model.tables import Rows
 
 _MAX_OFFSET = 2**62
-_BROKEN_CHUNK = "a frame's header does not fit its text; was it written by laterank tail?"
 _UNKNOWN_FORMAT = "an agent sent a format that this release cannot read; upgrade the workers"
 # A snapshot is a msgpack map of each format's state. While only this format has state, the snapshot is that
 # state alone, as earlier releases saved it. That starts with a version number, which no map starts with.
@@ -52,7 +51,7 @@ def rejected(job: JobInput, reason: str) -> Rows:
     rare = RareRows()
     for source in job.sources:
         chunk = source.chunk
-        offset = min(max(chunk.runs[0][1], 0), _MAX_OFFSET) if chunk.runs else 0
+        offset = chunk.runs[0][1] if chunk.runs else 0
         text = f"{chunk.size_bytes} bytes from here were not read, because {reason}"
         rare.reject(origin_columns(chunk, offset, source.read_at_us), text, None)
     _add_refusals(job, rare)
@@ -82,13 +81,10 @@ class Decoder:
         rare = RareRows()
         sources: dict[str, list[Source]] = {name: [] for name in self._decoders}
         for source in job.sources:
-            chunk, start, end = source.chunk, source.start, source.end
-            if chunk.kind not in sources:
-                rare.reject(origin_columns(chunk, 0, source.read_at_us), _UNKNOWN_FORMAT, None)
-            elif end > start and source.text[end - 1 : end] == b"\n" and _runs_fit(chunk):
-                sources[chunk.kind].append(source)
-            elif end > start:
-                rare.reject(origin_columns(chunk, 0, source.read_at_us), _BROKEN_CHUNK, None)
+            if (same_kind := sources.get(source.chunk.kind)) is None:
+                rare.reject(origin_columns(source.chunk, 0, source.read_at_us), _UNKNOWN_FORMAT, None)
+            elif source.end > source.start:
+                same_kind.append(source)
         _add_refusals(job, rare)
         rows: Rows = {}
         for name, decoder in self._decoders.items():
@@ -119,14 +115,3 @@ class Decoder:
 
 def _new_decoders() -> dict[str, FormatDecoder]:
     return {format.name: decoder for format in FORMATS if (decoder := format.decoder())}
-
-
-def _runs_fit(chunk: Chunk) -> bool:
-    previous = -1
-    for position, offset, line in chunk.runs:
-        if not (
-            previous < position < chunk.size_bytes and 0 <= offset < _MAX_OFFSET and 0 <= line < _MAX_OFFSET
-        ):
-            return False
-        previous = position
-    return bool(chunk.runs) and chunk.runs[0][0] == 0

@@ -2,6 +2,7 @@ import random
 
 import pytest
 import zstandard
+from msgspec.structs import replace
 
 from laterank.model.errors import BadMessage, NewerFormat
 from laterank.model.frames import Chunk, Frame, FrameHeader, HealthSample, Heartbeat, Refusal, Watermark
@@ -84,6 +85,26 @@ def test_a_later_version_is_refused_loudly():
 def test_anything_else_is_a_bad_message(message):
     with pytest.raises(BadMessage):
         decode_frame(message)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"size_bytes": 3},
+        {"size_bytes": 10**6},
+        {"runs": [(0, 2**70, 1)]},
+        {"runs": [(0, -1, 1)]},
+        {"runs": [(0, 0, 2**62)]},
+        {"runs": [(2, 0, 1)]},
+        {"runs": [(0, 0, 1), (0, 5, 2)]},
+        {"runs": [(0, 0, 1), (4, 5, 2)]},
+    ],
+)
+def test_a_header_that_does_not_fit_its_text_is_a_bad_message(damage):
+    frame = frame_of(b"a\nb\n")
+    frame.header.chunks[0] = replace(frame.header.chunks[0], **damage)
+    with pytest.raises(BadMessage):
+        decode_frame(encode_frame(frame)[0])
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ END_US = 2**62
 # A larger number would fit neither the store nor the workers' messages, so its frame becomes a dead letter.
 _Long = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 _Unsigned = Annotated[int, Meta(ge=0)]
+_Place = Annotated[int, Meta(ge=0, lt=2**62)]
 
 
 class _Part(Struct, omit_defaults=True, gc=False):
@@ -49,7 +50,7 @@ class Chunk(FileOrigin, kw_only=True):
     kind: str
     # (position in the text, offset in the file, line number from 1) at the start of the text,
     # and again wherever it resumes after something was left out.
-    runs: list[tuple[int, int, int]]
+    runs: list[tuple[_Place, _Place, _Place]]
     size_bytes: _Unsigned
     # The share of collectives that the tailer keeps.
     sample: Annotated[float, Meta(gt=0, le=1)] = 1.0

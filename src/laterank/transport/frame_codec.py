@@ -93,6 +93,7 @@ def decode_frame(value: bytes) -> Frame:
 
 
 def _check_chunks(frame: Frame) -> None:
+    """The decode stage relies on this, and does not check again."""
     end = 0
     for chunk in frame.header.chunks:
         end += chunk.size_bytes
@@ -111,7 +112,7 @@ def _are_runs_in_order(chunk: Chunk) -> bool:
     if len(chunk.runs) == 1:
         return chunk.runs[0][0] == 0
     positions = [run[0] for run in chunk.runs]
-    return positions[:1] == [0] and positions == sorted(positions) and positions[-1] <= chunk.size_bytes
+    return positions[:1] == [0] and positions == sorted(set(positions)) and positions[-1] < chunk.size_bytes
 
 
 def _halves(frame: Frame) -> tuple[Frame, Frame]:

@@ -1,11 +1,9 @@
 from datetime import UTC, datetime
 
 import pytest
-from msgspec.structs import replace
 
 from laterank.formats.debug_log.processes import MAX_COMMS_PER_PROCESS
 from laterank.model.errors import NewerFormat
-from laterank.model.frames import Frame
 from laterank.stream.decode.decoder import Decoder
 from tests.support.formats import DEBUG_LOG, as_lists, call, details, frames_of, info, init, read
 
@@ -261,12 +259,3 @@ def test_state_is_bounded_for_a_process_that_makes_communicators_forever():
 def test_state_of_a_later_release_is_refused():
     with pytest.raises(NewerFormat):
         Decoder().restore(b"\x02" + Decoder().snapshot()[1:])
-
-
-@pytest.mark.parametrize(
-    "damage", [{"size_bytes": 5}, {"size_bytes": 10**6}, {"runs": []}, {"runs": [(0, 2**70, 1)]}]
-)
-def test_a_header_that_does_not_fit_its_text_is_rejected(damage):
-    frame = frames_of(call())[0]
-    header = replace(frame.header, chunks=[replace(frame.header.chunks[0], **damage)])
-    assert list(Decoder().decode([Frame(header, frame.text)])) == ["rejects"]

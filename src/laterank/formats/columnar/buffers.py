@@ -12,7 +12,7 @@ from laterank.formats.limits import ABSENT
 Array = npt.NDArray[Any]
 _T = TypeVar("_T")
 
-_ZERO, _COLON_ZERO = ord("0"), int.from_bytes(b":0", "little")
+_ZERO = ord("0")
 # For each count of digits, the mask that keeps the last so many bytes of a window.
 _KEEP = np.tri(17, 16, -1, dtype=np.uint8)[:, ::-1] * np.uint8(255)
 _KEEP_8 = np.ascontiguousarray(_KEEP[:9, 8:]).view("<u8")[:, 0]
@@ -20,6 +20,14 @@ _KEEP_16 = np.ascontiguousarray(_KEEP).view("V16")[:, 0]
 _NIBBLES = bytes(b"0123456789abcdef".find(byte) % 256 for byte in range(256))
 _TO_SHAPE = bytes.maketrans(b"123456789", b"0" * 9)
 _EVERY_BYTE = 0x0101010101010101
+_MERGES = [
+    (np.uint64(mask), np.uint64((factor << bits) + 1), np.uint64(bits))
+    for mask, factor, bits in (
+        (0x0F * _EVERY_BYTE, 10, 8),
+        (0x00FF00FF00FF00FF, 100, 16),
+        (0xFFFF0000FFFF, 10_000, 32),
+    )
+]
 
 
 def windows(text: Array, dtype: str) -> Array:
@@ -53,29 +61,11 @@ def to_shape(text: bytes) -> bytes:
     return shape
 
 
-class Shapes:
-    """The shapes of some slices of a text, which must be in order and apart."""
-
-    def __init__(self, text: Array, starts: Array, ends: Array) -> None:
-        _, bounds, packed = _slices(text, starts, ends).drop_null().buffers()
-        self._bounds = np.frombuffer(bounds, np.int32, len(starts) + 1)
-        self._text = np.frombuffer(packed, np.uint8, self._bounds[-1])
-        self._shape = np.frombuffer(translate(self._text.data, _TO_SHAPE), np.uint8)
-
-    def distinct(self) -> tuple[Array, list[bytes]]:
-        """Each slice's index among the distinct shapes, and those."""
-        buffers = [None, pa.py_buffer(self._bounds), pa.py_buffer(self._shape)]
-        return _distinct_items(pa.Array.from_buffers(pa.binary(), len(self._bounds) - 1, buffers))
-
-    def with_leading_zeros(self) -> Array:
-        """The slices in which a colon is followed by a 0 and another digit."""
-        found = []
-        for start in (0, 1):
-            pairs = self._text[start : start + (len(self._text) - 1 - start) // 2 * 2].view("<u2")
-            found.append(2 * (pairs == _COLON_ZERO).nonzero()[0] + start)
-        colons = np.concatenate(found)
-        after: Array = self._bounds.searchsorted(colons[self._shape[colons + 2] == _ZERO], "right")
-        return after - 1
+def distinct_shapes(text: Array, starts: Array, ends: Array) -> tuple[Array, list[bytes]]:
+    """As `distinct`, for the slices' shapes."""
+    _, bounds, packed = _slices(text, starts, ends).drop_null().buffers()
+    buffers = [None, bounds, pa.py_buffer(translate(memoryview(packed), _TO_SHAPE))]
+    return _distinct_items(pa.Array.from_buffers(pa.binary(), len(starts), buffers))
 
 
 def first_of_each(codes: Array, count: int) -> Array:
@@ -94,22 +84,28 @@ def has_at(text: Array, starts: Array, literal: bytes) -> Array:
     return found
 
 
-def decimals(text: Array, ends: Array, sizes: Array) -> Array:
+def decimals(text: Array, ends: Array, sizes: Array | int) -> Array:
     """The values of what is known to be digits: 0 for none, and modulo 2**64."""
-    word: Array = windows(text, "<u8")[ends - 8]
-    word &= _KEEP_8.take(sizes, mode="clip")
-    # Neighbouring digits merge into pairs, fours and eights, within one word.
-    for mask, factor, bits in (
-        (0x0F * _EVERY_BYTE, 10, 8),
-        (0x00FF00FF00FF00FF, 100, 16),
-        (0xFFFF0000FFFF, 10_000, 32),
-    ):
-        word &= np.uint64(mask)
-        word *= np.uint64((factor << bits) + 1)
-        word >>= np.uint64(bits)
-    if sizes.max(initial=0) > 8:
-        word += decimals(text, ends - 8, sizes - 8) * np.uint64(10**8)
-    return word
+    longest = np.max(sizes, initial=0)
+    if longest <= 8:
+        return _eight_digits(windows(text, "<u8")[ends - 8] & _KEEP_8.take(sizes))
+    words = windows(text, "V16")[ends - 16].view("<u8")
+    if np.min(sizes) < 16:
+        words &= _KEEP_16.take(np.broadcast_to(sizes, ends.shape), mode="clip").view("<u8")
+    eights = _eight_digits(words)
+    values: Array = eights[..., ::2] * np.uint64(10**8) + eights[..., 1::2]
+    if longest > 16:
+        values += decimals(text, ends - 16, np.maximum(sizes - 16, 0)) * np.uint64(10**16)
+    return values
+
+
+def _eight_digits(words: Array) -> Array:
+    """Overwrites each word with its value. Neighbouring digits merge into pairs, fours and eights."""
+    for mask, factor, bits in _MERGES:
+        words &= mask
+        words *= factor
+        words >>= bits
+    return words
 
 
 def hexadecimals(text: Array, ends: Array, sizes: Array) -> tuple[Array, Array]:

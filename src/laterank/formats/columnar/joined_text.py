@@ -18,6 +18,7 @@ from laterank.formats.columnar.buffers import Array
 from laterank.model.frames import Chunk, FileOrigin
 
 _PLACE = attrgetter("job", "node", "cluster", "labels")
+_SIZE = attrgetter("size_bytes")
 
 
 class Source(msgspec.Struct, gc=False):
@@ -40,24 +41,33 @@ class Text:
     def __init__(self, sources: Sequence[Source], block: Block) -> None:
         self.sources, self._block = sources, block
         self.chunks = [source.chunk for source in sources]
-        self._starts = np.cumsum([0] + [source.end - source.start for source in sources])
+        self._starts = np.cumsum([0, *map(_SIZE, self.chunks)])
 
     def blocks(self) -> Iterator[Block]:
         """Fills the block with one part of the text after another."""
         parts: list[memoryview] = []
         base = size = 0
-        for source in self.sources:
-            start = source.start
-            while start < (end := source.end):
+        for text, start, stop in self._stretches():
+            while start < (end := stop):
                 if end - start > BLOCK_BYTES - size:
-                    end = source.text.find(b"\n", start + BLOCK_BYTES - size, end) + 1 or end
-                parts.append(memoryview(source.text)[start:end])
+                    end = text.find(b"\n", start + BLOCK_BYTES - size, end) + 1 or end
+                parts.append(memoryview(text)[start:end])
                 size, start = size + end - start, end
                 if size >= BLOCK_BYTES:
                     yield self._block.fill(parts, base)
                     parts, base, size = [], base + size, 0
         if parts:
             yield self._block.fill(parts, base)
+
+    def _stretches(self) -> Iterator[tuple[bytes, int, int]]:
+        """The text with its start and end, for each run of chunks that follow one another in a frame."""
+        text, start, end = b"", 0, 0
+        for source in self.sources:
+            if source.start != end or source.text is not text:
+                yield text, start, end
+                text, start = source.text, source.start
+            end = source.end
+        yield text, start, end
 
     def chunks_at(self, positions: Array) -> Array:
         """The chunk of each position; they must be in order."""

@@ -76,7 +76,7 @@ class CallReader:
 
     def _read_leads(self, block: Block, starts: Array, ends: Array, source: Text) -> tuple[Array, Array]:
         """Each line's time, and where its host begins."""
-        lead_of, shapes = buffers.Shapes(block.text, starts, ends).distinct()
+        lead_of, shapes = buffers.distinct_shapes(block.text, starts, ends)
         places = np.array(self._leads.look_up(shapes, lambda i: _lead_places(shapes[i]))).T
         ts = np.full(len(starts), ABSENT)
         stamped = np.flatnonzero(places[1].take(lead_of))
@@ -92,7 +92,7 @@ def _times_us(block: Block, stamps: Array, source: Text) -> Array:
     kept = np.minimum(digits, 6)
     micros = buffers.decimals(block.text, fraction_ends - digits + kept, kept).view(np.int64) * _MICROS[kept]
     if epoch_sizes.all():  # As `laterank env` sets them.
-        epoch_s = buffers.decimals(block.text, starts + epoch_sizes, np.array([_EPOCH_DIGITS]))
+        epoch_s = buffers.decimals(block.text, starts + epoch_sizes, _EPOCH_DIGITS)
         epoch_us = epoch_s.view(np.int64) * 10**6
         return np.where((epoch_us >= FIRST_TS_US) & (epoch_us < END_TS_US), epoch_us + micros, ABSENT)
     # With their fractions blanked, the stamps of a second are one text, which is parsed once.

@@ -26,6 +26,7 @@ _TS_DIGITS = 16
 _LEAST_TS_US = max(limits.FIRST_TS_US, 10 ** (_TS_DIGITS - 1))
 # The widest shape sets the cost of every line beside it. NCCL has at most 64 channels.
 _MAX_KERNELS = _MAX_PINNED = 128
+_MAX_NUMBERS = 8 * _MAX_KERNELS
 _PAIRS = rb'"\w++":(?:"[^"\\]*+"|[\d.]++)(?:,"\w++":(?:"[^"\\]*+"|[\d.]++))*+'
 _HEAD = re.compile(rb'\{"header":\{%s\},"metadata":\{%s\},"(coll|p2p)_perf":' % (_PAIRS, _PAIRS))
 _TRACE = rb',"event_trace_%s":\{%s,"kernel_events":\[(?:\{%s\},?)*+\]\}'
@@ -34,6 +35,7 @@ _BODY = re.compile(
     % (_PAIRS, _TRACE % (b"sn", _PAIRS, _PAIRS), _TRACE % (b"ts", _PAIRS, _PAIRS), _PAIRS)
 )
 _FREE_NUMBER = re.compile(rb'(?<=\w)":[\d.]++|_user_tag":"\d++"')
+_LONG_NUMBER = re.compile(rb'(?<=":)\d\d')
 _FIELD = re.compile(rb'"(?:coll|p2p)_(sn|msg_size_bytes|exec_time_us|peer|start_ts)":(\d++)')
 _FIELDS = (b"sn", b"msg_size_bytes", b"exec_time_us", b"peer", b"start_ts")
 _KERNEL = re.compile(rb'\{"channel_id":\d++,"kernel_start_ts":(\d{1,16}),"kernel_stop_ts":(\d{1,16}),')
@@ -80,6 +82,8 @@ class _Shape(NamedTuple):
     kernels: tuple[int, ...]
     # Position and byte of the digits that are part of names, as in p2p and LL128.
     pinned: tuple[int, ...]
+    # Where the numbers of several digits begin. JSON forbids a zero there, which a shape does not show.
+    leading: tuple[int, ...]
 
 
 @dataclass
@@ -93,7 +97,7 @@ class Operations:
 
 
 _NO_MEMBER = Member("", 0, "", 0, 0, 0, None, 0)
-_NO_SHAPE = _Shape(OpKind("", None, None, None), (0,) * 2 * len(_FIELDS), (), ())
+_NO_SHAPE = _Shape(OpKind("", None, None, None), (0,) * 2 * len(_FIELDS), (), (), ())
 
 
 class ShapeReader:
@@ -116,9 +120,7 @@ class ShapeReader:
             return None, block.lines_outside(starts, ends)
         metadata, bodies = braces[first + 2], braces[first + 3]
 
-        good, body_shapes = np.ones(len(lines), bool), buffers.Shapes(text, bodies, ends)
-        # JSON forbids leading zeros, and a shape does not show them.
-        good[body_shapes.with_leading_zeros()] = False
+        good = np.ones(len(lines), bool)
         ts = self._take_timestamps(text, metadata, bodies, good)
         member_of, heads = buffers.distinct(text, starts, bodies)
         members = [
@@ -127,14 +129,14 @@ class ShapeReader:
         ]
         nranks = np.array([member.nranks for member in members])[member_of]
 
-        shape_of, keys = body_shapes.distinct()
+        shape_of, keys = buffers.distinct_shapes(text, bodies, ends)
         samples = buffers.first_of_each(shape_of, len(keys))
         validated = self._shapes.look_up(
             keys, lambda i: _validate_body(text[bodies[samples[i]] : ends[samples[i]]].tobytes())
         )
         shapes = [found or _NO_SHAPE for found in validated]
         good &= (nranks > 0) & np.array([found is not None for found in validated])[shape_of]
-        _check_pinned(text, bodies, shapes, shape_of, good)
+        _check_digits(text, bodies, shapes, shape_of, good)
 
         columns = _numbers(text, bodies, shapes, shape_of, ts, good)
         if "peer" in columns:
@@ -150,7 +152,7 @@ class ShapeReader:
         """Reads the dump times, and blanks them in the text."""
         ts_ends = self._ts_ends(text, starts, ends)
         good &= ts_ends > starts
-        ts = buffers.decimals(text, ts_ends, np.array([_TS_DIGITS])).view(np.int64)
+        ts = buffers.decimals(text, ts_ends, _TS_DIGITS).view(np.int64)
         good &= (ts >= _LEAST_TS_US) & (ts < limits.END_TS_US)
         buffers.windows(text, f"S{_TS_DIGITS}")[ts_ends[good] - _TS_DIGITS] = _BLANK_TS
         return ts
@@ -164,7 +166,7 @@ class ShapeReader:
             pairs = buffers.windows(text, f"V{end + 1 - start}")[starts + start]
             if buffers.to_shape(pairs.tobytes()) == first[start : end + 1] * len(starts):
                 return starts + end
-        place_of, keys = buffers.Shapes(text, starts, ends).distinct()
+        place_of, keys = buffers.distinct_shapes(text, starts, ends)
         found = self._ts_places.look_up(keys, lambda i: _ts_end(keys[i]))
         return np.asarray(starts + np.array([end or 0 for end in found])[place_of])
 
@@ -221,13 +223,15 @@ def _validate_body(body: bytes) -> _Shape | None:
     times = [kernel.span(group) for kernel in kernels for group in (1, 2)]
     fixed = _FREE_NUMBER.sub(lambda number: b" " * len(number[0]), body)
     pinned = list(re.finditer(rb"\d", fixed))
-    if len(kernels) > _MAX_KERNELS or len(pinned) > _MAX_PINNED:
+    leading = tuple(number.start() for number in _LONG_NUMBER.finditer(body))
+    if len(kernels) > _MAX_KERNELS or len(pinned) > _MAX_PINNED or len(leading) > _MAX_NUMBERS:
         return None
     return _Shape(
         OpKind(operation.op, operation.timing, operation.algo, operation.proto),
         tuple(value for start, end in fields for value in (end, end - start)),
         tuple(value for start, end in times for value in (end, end - start)),
         tuple(value for digit in pinned for value in (digit.start(), digit[0][0])),
+        leading,
     )
 
 
@@ -237,7 +241,10 @@ def _padded(rows: list[tuple[int, ...]], filler: tuple[int, ...]) -> Array:
     return np.array([row + filler * ((width - len(row)) // len(filler)) for row in rows], np.intp)
 
 
-def _check_pinned(text: Array, bodies: Array, shapes: list[_Shape], shape_of: Array, good: Array) -> None:
+def _check_digits(text: Array, bodies: Array, shapes: list[_Shape], shape_of: Array, good: Array) -> None:
+    leading = _padded([shape.leading for shape in shapes], (0,)).T.take(shape_of, axis=1)
+    leading += bodies
+    good &= (text.take(leading) != ord("0")).all(axis=0)
     if any(is_pinned := [bool(shape.pinned) for shape in shapes]):
         lines = np.flatnonzero(np.array(is_pinned)[shape_of])
         pins = _padded([shape.pinned for shape in shapes], (0, ord("{"))).T.take(shape_of[lines], axis=1)
