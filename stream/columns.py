@@ -182,6 +182,19 @@ def nan_as_zero(values: Array) -> Array:
     return np.where(np.isnan(values), 0, values)
 
 
+def clip(values: Array, low: Array | float, high: Array | float) -> Array:
+    """Several times quicker on short arrays than numpy's `clip`."""
+    clipped: Array = np.minimum(np.maximum(values, low), high)
+    return clipped
+
+
+def dense_ranks(keys: Array) -> Array:
+    """Each row's place among the distinct keys in rising order."""
+    order, ranks = keys.argsort(), np.empty(len(keys), np.int64)
+    ranks[order] = changes(keys[order]).cumsum() - 1
+    return ranks
+
+
 def extend(columns: Columns, count: int, fills: dict[str, float]) -> None:
     """Lengthens per-item state to `count` items, each new one starting at its column's fill value."""
     for name, fill in fills.items():

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from laterank.stream.columns import Array, nan_as_zero
+from laterank.stream.columns import Array, clip, nan_as_zero
 from laterank.stream.judge import constants
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.measure import CARRIED, LANES, LATE, PAID
@@ -30,7 +30,7 @@ def find_waiting(layout: Layout, shares: Array, once: Array | float = 0) -> Wait
     late, carried, paid, held_up = (above_peers(layout, shares[row]) for row in (LATE, CARRIED, PAID, LANES))
     carried = np.maximum(carried, 0)
     # No bucket shows more than the lag at the end of the step, which is paid for even if no drop shows it.
-    paid = np.clip(paid, carried * once, carried)
+    paid = clip(paid, carried * once, carried)
     # The nearer the peers come to never leaving NCCL, the less of the final delay shows as lateness.
     likely_paid = np.minimum(paid / np.maximum(1 - carried, constants.SATURATED), carried)
     # In an all-to-all the slow GPUs wait least, so the typical peer is counted from the other end.

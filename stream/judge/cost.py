@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from laterank.stream.columns import Array, nan_as_zero
+from laterank.stream.columns import Array, clip, nan_as_zero
 from laterank.stream.judge import constants
 from laterank.stream.judge.attribute import Waiting, find_excess, find_waiting
 from laterank.stream.judge.layout import Layout
@@ -74,8 +74,8 @@ def attribute(
 def assess(layout: Layout, found: Attribution, past: Past, page_score: float) -> Assessment:
     own, excess, estimate, lengthened = found.own, found.excess, found.estimate, found.lengthened
     priced = partial(Assessment, **vars(found))
-    high = np.clip(excess, 0, 1)
-    score, low = np.clip(_less_slack(layout, own, np.array([estimate, found.least])), 0, 1)
+    high = clip(excess, 0, 1)
+    score, low = clip(_less_slack(layout, own, np.array([estimate, found.least])), 0, 1)
     # Even healthy peers wait for whichever is last by chance, and a repair does not save that.
     by_chance = typical_of(found.jitter) * math.sqrt(2 * math.log(len(own)))
     sure = np.where(
@@ -87,15 +87,15 @@ def assess(layout: Layout, found: Attribution, past: Past, page_score: float) ->
     # Without peers, a GPU that has always been slow cannot be told from one that has more work.
     unexplained = np.zeros(len(own))
     if layout.lacks_peers.any():
-        unexplained = nan_as_zero(np.clip(own - np.nanmin(own), 0, 1)) * layout.lacks_peers
+        unexplained = nan_as_zero(clip(own - np.nanmin(own), 0, 1)) * layout.lacks_peers
     if not past.known:
         high, nothing = np.maximum(high, unexplained), np.zeros(len(own))
         return priced(score=score, low=low, high=high, added=nothing, measured=nothing, inferred=score)
 
     # What a GPU already cost in the past has not made the steps longer since.
-    old = np.clip(past.cost(), 0, score)
+    old = clip(past.cost(), 0, score)
     old *= old >= constants.RESOLVED_SCORES * page_score
-    risen = np.clip(excess - np.maximum(past.usual["excess"], 0), 0, 1)
+    risen = clip(excess - np.maximum(past.usual["excess"], 0), 0, 1)
     # Of several culprits, the worst sets the pace.
     part = risen / max(float(risen.max()), page_score)
     error = past.error(found.wall_us)
@@ -108,7 +108,7 @@ def assess(layout: Layout, found: Attribution, past: Past, page_score: float) ->
     # A repair does not save the job's usual wait for the last GPU: about half of that GPU's lead.
     score = np.minimum(np.maximum(new + np.maximum(gap - past.waited / 2, 0) * agreement, old), high)
     low = np.minimum(np.maximum(new_low, np.minimum(low, old)), score)
-    high = np.clip(new_high + past.usual["excess"], score, high)
+    high = clip(new_high + past.usual["excess"], score, high)
     high = np.where(new < page_score, np.maximum(high, unexplained), high)
     # An estimate far above the threshold is a second witness, so the steps need only have lengthened at all.
     measured = np.where(
@@ -121,7 +121,7 @@ def assess(layout: Layout, found: Attribution, past: Past, page_score: float) ->
 
 def stage_own(layout: Layout, own: Array) -> Array:
     """For each GPU, the share of own time that its pipeline stage needs."""
-    return group_quantile(layout.stage, np.clip(own, 0, 1), constants.STAGE_QUANTILE)
+    return group_quantile(layout.stage, clip(own, 0, 1), constants.STAGE_QUANTILE)
 
 
 def _less_slack(layout: Layout, own: Array, excess: Array) -> Array:
@@ -129,5 +129,5 @@ def _less_slack(layout: Layout, own: Array, excess: Array) -> Array:
         return excess
     needed = stage_own(layout, own)
     slack = nan_as_zero(np.nanmax(needed) - needed)
-    cost: Array = excess - np.clip(excess, 0, slack) * (1 - constants.COST_WITHIN_SLACK)
+    cost: Array = excess - clip(excess, 0, slack) * (1 - constants.COST_WITHIN_SLACK)
     return cost

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from laterank.stream.columns import Array
+from laterank.stream.columns import Array, clip
 from laterank.stream.judge import constants
 from laterank.stream.judge.quantiles import quantile
 
@@ -28,7 +28,7 @@ def is_steady(lost: Array) -> bool:
     """By sample: whether the mean is many standard errors above zero."""
     # A pause, its own or a peer's, adds to the scatter, but does not make the rest less steady.
     median = quantile(lost, 0.5)
-    lost = np.clip(lost, -median, 2 * median)
+    lost = clip(lost, -median, 2 * median)
     error = lost.std(ddof=1) / math.sqrt(min(len(lost), constants.STEADY_SAMPLES))
     return bool(lost.mean() > constants.STEADY_ERRORS * error)
 

@@ -16,6 +16,7 @@ from laterank.stream.columns import (
     Runs,
     changes,
     concat,
+    dense_ranks,
     from_arrow,
     length,
     order_by,
@@ -308,15 +309,14 @@ def _with_sums(windows: Columns, sums: Columns) -> Columns:
     """The rows in order of window and series, each with what matching found for it."""
     count = length(windows)
     keys = concat([{name: part[name] for name in ("window", "series")} for part in (windows, sums) if part])
-    series = np.unique(keys["series"], return_inverse=True)[1]
+    series = dense_ranks(keys["series"])
     # Stable, so a series' own row comes first. A second one is a second agent's copy of it.
     order = order_by(keys["window"], series)
     runs = Runs(changes(keys["window"][order], series[order]))
     summarised = order[runs.starts] < count
     rows = take(windows, order[runs.starts][summarised])
-    for name in SUMS:
-        amounts = (
-            np.concatenate([np.zeros(count, np.int64), sums[name]]) if sums else np.zeros(count, np.int64)
-        )
-        rows[name] = runs.sum(amounts[order])[summarised]
-    return rows
+    amounts = np.zeros((len(SUMS), len(order)), np.int64)
+    if sums:
+        amounts[:, count:] = [sums[name] for name in SUMS]
+    totals = np.add.reduceat(amounts.take(order, axis=1), runs.starts, axis=1).compress(summarised, axis=1)
+    return rows | dict(zip(SUMS, totals, strict=True))

@@ -7,7 +7,7 @@ import numpy as np
 
 from laterank.model.incidents import Evidence, Suspect
 from laterank.model.wording import cost_range
-from laterank.stream.columns import Array
+from laterank.stream.columns import Array, clip
 from laterank.stream.judge import classify, constants
 from laterank.stream.judge.attempt_state import AttemptState
 from laterank.stream.judge.cost import Assessment
@@ -121,7 +121,7 @@ def _finding(
     layout, scorer, first = attempt.layout, attempt.scorer, gpus[0]
     named, worst = layout.gpus[first], gpus[int(run.score[gpus].argmax())]
     score, low, high = (float(each[worst]) for each in (run.score, run.low, run.high))
-    own, span_us = float(np.clip(run.own[first], 0, 1)), scorer.span_us(first, samples)
+    own, span_us = float(clip(run.own[first], 0, 1)), scorer.span_us(first, samples)
     # A cost that the steps' lengthening gives is known to a few points, and needs no range.
     cost = f"{score:.0%}" if run.added[worst] >= run.inferred[worst] else cost_range(low, high)
     kind = attempt.activity.cause_of_delay(layout, gpus)

@@ -12,7 +12,7 @@ import numpy as np
 
 from laterank.model.bus_bandwidth import bus_factor
 from laterank.model.incidents import Suspect
-from laterank.stream.columns import Array, Columns
+from laterank.stream.columns import Array, Columns, dense_ranks
 from laterank.stream.job_facts import P2P_OPS, SYNCHRONOUS_OPS, Series
 from laterank.stream.judge.peer_groups import PeerGroups, typical_share
 from laterank.stream.judge.pipeline_stages import Lane, pipeline_stages
@@ -138,7 +138,7 @@ class Layout(msgspec.Struct, dict=True):
         sends = facts["p2p"] & self.sends[facts["gpu"]]
         meets = facts["synchronous"] | (sends & (facts["exchange"] | (self.stage[facts["gpu"]] < 0)))
         comm, gpu = np.divmod(np.unique((facts["comm"] * count + facts["gpu"])[meets]), count)
-        group = np.unique(comm * (count + 1) + self.stage[gpu] + 1, return_inverse=True)[1]
+        group = dense_ranks(comm * (count + 1) + self.stage[gpu] + 1)
         shared = np.bincount(group)[group] > 1
         return PeerGroups(gpu[shared], group[shared], self.host)
 

@@ -7,7 +7,7 @@ very same steps on all members of a communicator, however their clocks differ an
 import msgspec
 import numpy as np
 
-from laterank.stream.columns import Array, Columns, no_ints
+from laterank.stream.columns import Array, Columns, clip, no_ints
 from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.quantiles import group_quantile
 from laterank.stream.judge.steps import Steps
@@ -83,7 +83,7 @@ class Totals(msgspec.Struct):
         fresh = (self.cut_at[gpus] < 0) | (self.now[OPS, gpus] != first) | (first > positions)
         if fresh.any():
             starting = gpus[fresh]
-            self.now[OPS, starting] = self.cut_at[starting] = np.clip(first, 0, positions)[fresh]
+            self.now[OPS, starting] = self.cut_at[starting] = clip(first, 0, positions)[fresh]
             self.readings[:, :, starting] = self.now[:, starting]
         self.now += amounts
         if len(gpus):
@@ -112,7 +112,7 @@ class Totals(msgspec.Struct):
         least = np.where(cohort[gpus] == cohort[0], least_ops, 1)
         if (end - start < least).any():
             return None
-        end = np.clip(end - (end - start) % least, own_start, own_end)
+        end = clip(end - (end - start) % least, own_start, own_end)
         amounts = np.zeros_like(self.now)
         amounts[:, gpus] = self._at(gpus, end) - self._at(gpus, own_start)
         self.cut_at[gpus] = end
@@ -124,7 +124,7 @@ class Totals(msgspec.Struct):
         self.readings = self.readings[int(spent.sum()) :]
 
     def _at(self, gpus: Array, position: Array) -> Array:
-        after = np.clip((self.readings[:, OPS, gpus] < position).sum(axis=0), 1, len(self.readings) - 1)
+        after = clip((self.readings[:, OPS, gpus] < position).sum(axis=0), 1, len(self.readings) - 1)
         low, high = self.readings[after - 1, :, gpus].T, self.readings[after, :, gpus].T
         totals: Array = low + (high - low) * ((position - low[OPS]) / np.maximum(high[OPS] - low[OPS], 1))
         return totals

@@ -52,7 +52,7 @@ class Past(msgspec.Struct):
         self.period_us = float(all_us[steady].sum() / all_ops[steady].sum())
         # A sample that ends in the middle of a step swings the next one the other way, so they are summed.
         block = np.ones(
-            int(np.clip(steady.sum() // constants.LEAST_PAST_SAMPLES, 1, constants.SWING_SAMPLES))
+            min(max(int(steady.sum()) // constants.LEAST_PAST_SAMPLES, 1), constants.SWING_SAMPLES)
         )
         off_us = np.convolve((all_us - all_ops * self.period_us)[steady], block, "valid")
         self.swing_us = float(np.abs(off_us).mean()) / math.sqrt(len(block))

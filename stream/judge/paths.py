@@ -7,7 +7,7 @@ window is the transfer without the waiting; a slow link makes even that one slow
 import msgspec
 import numpy as np
 
-from laterank.stream.columns import Array, Columns, Index, extend, key_of, take
+from laterank.stream.columns import Array, Columns, Index, clip, extend, key_of, take
 from laterank.stream.judge.constants import (
     HEALTHY_TRANSFER_RATIO,
     KEPT_TRANSFER_WINDOWS,
@@ -65,7 +65,7 @@ class Paths(msgspec.Struct):
         self.speeds[paths] = np.concatenate([self.speeds[paths, 1:], speed[:, None]], axis=1)
         seen = state["seen"][paths]
         rate = rows["count"] / np.maximum(now_us - state["seen_us"][paths], 1) * (seen > 0)
-        state["ops_per_us"][paths] += (rate - state["ops_per_us"][paths]) / np.clip(
+        state["ops_per_us"][paths] += (rate - state["ops_per_us"][paths]) / clip(
             seen, 1, KEPT_TRANSFER_WINDOWS
         )
         state["seen"][paths], state["seen_us"][paths], state["bytes"][paths] = seen + 1, now_us, rows["bytes"]

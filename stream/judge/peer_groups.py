@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from laterank.stream.columns import Array, Runs, changes, order_by
+from laterank.stream.columns import Array, Runs, changes, dense_ranks, order_by
 from laterank.stream.judge.constants import TYPICAL
 
 
@@ -17,11 +17,10 @@ class PeerGroups:
     """Each array has a row for each membership. Every group has two or more members."""
 
     def __init__(self, gpu: Array, group: Array, host_of_gpu: Array) -> None:
-        self.gpu, self.group, self._host = gpu, np.unique(group, return_inverse=True)[1], host_of_gpu
+        self.gpu, self.group, self._host = gpu, dense_ranks(group), host_of_gpu
         self._sizes, count = np.bincount(self.group), len(host_of_gpu)
-        cells, members = np.unique(self.group * count + host_of_gpu[gpu], return_counts=True)
-        most = np.zeros_like(self._sizes)
-        np.maximum.at(most, cells // count, members)
+        cell, most = dense_ranks(self.group * count + host_of_gpu[gpu]), np.zeros_like(self._sizes)
+        np.maximum.at(most, self.group, np.bincount(cell)[cell])
         self.spans_hosts: Array = (most < self._sizes)[self.group]
         # Where the group's typical value stands, once the values are sorted by group and size.
         within = ((self._sizes - 1) * typical_share(most / self._sizes)).astype(np.int64)

@@ -5,7 +5,7 @@ import math
 import msgspec
 import numpy as np
 
-from laterank.stream.columns import Array, Columns, extend
+from laterank.stream.columns import Array, Columns, clip, extend
 from laterank.stream.judge import constants, decide, measure
 from laterank.stream.judge.cost import Assessment, Attribution, assess, attribute, job_pace
 from laterank.stream.judge.layout import Layout
@@ -239,7 +239,7 @@ class Scorer(msgspec.Struct):
         ops = np.where(layout.of_series["p2p"][series], rows["ops"][held], rows["lap_ops"][held])
         usual_us = ops * recent[WALL] / np.maximum(recent[OPS], 1)
         rest_us = lap_us[held] - (self.silences.end_us - self.silences.start_us)
-        lap_us[held] = np.clip(
+        lap_us[held] = clip(
             np.where(usual_us > 0, usual_us, rest_us), rows["lap_inside_us"][held], lap_us[held]
         )
         return rows | {"lap_us": lap_us}
@@ -286,7 +286,7 @@ class Scorer(msgspec.Struct):
         known = np.where(trusted & (self.coverage() >= constants.LEAST_COVERAGE * layout.sample), 1, np.nan)
         known[np.isnan(span.own)] = np.nan
         self.gpus |= {"score": span.score * known, "low": span.low * known, "high": span.high * known}
-        self.gpus["own"] = np.clip(span.own, 0, 1)
+        self.gpus["own"] = clip(span.own, 0, 1)
         self.is_uneven = bool((span.high[layout.lacks_peers] >= constants.DOUBT_SCORES * page_score).any())
 
         # Overlap can bring a real fault's score to zero, so its plain lateness also raises a doubt.

@@ -8,7 +8,18 @@ import msgspec
 import numpy as np
 
 from laterank.model.defaults import PAYLOAD_BYTES
-from laterank.stream.columns import Array, Columns, Runs, changes, distinct, extend, no_ints, order_by, take
+from laterank.stream.columns import (
+    Array,
+    Columns,
+    Runs,
+    changes,
+    clip,
+    distinct,
+    extend,
+    no_ints,
+    order_by,
+    take,
+)
 from laterank.stream.judge import constants
 from laterank.stream.judge.forward_passes import ForwardPasses
 from laterank.stream.judge.layout import Layout
@@ -106,7 +117,7 @@ class Steps(msgspec.Struct):
         facts, state = layout.of_series, self.channels
         comm, nranks = np.zeros((2, len(state["ops"])), np.int64)
         comm[facts["channel"]], nranks[facts["channel"]] = facts["comm"], facts["nranks"]
-        weight = np.clip(nranks - 1, 1, constants.INDEPENDENT_RANKS) / nranks
+        weight = clip(nranks - 1, 1, constants.INDEPENDENT_RANKS) / nranks
         turns, straight = (np.bincount(comm, state[name] * weight) for name in ("turns", "straight"))
         # The margin is two standard errors.
         surplus = (straight - constants.CARRY_OVER_SHARE * turns) / np.sqrt(np.maximum(turns, 1))

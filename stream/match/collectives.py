@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from laterank.stream.columns import Array, Columns, Runs, changes, distinct, order_by, take
+from laterank.stream.columns import Array, Columns, Runs, changes, clip, distinct, order_by, take
 
 # What matching adds to a series' window. `matched` counts its records that met at least one peer's.
 SUMS = (
@@ -115,7 +115,7 @@ class Collectives:
         # All ranks finish together, so the time from launch to finish compares launches without clocks.
         launched_us = queue_us + self.records["exec_us"]
         launch_behind_us = (runs.spread(runs.sum(launched_us)) - launched_us) // others - launched_us
-        return {"traced_us": traced_us, "cpu_us": np.clip(launch_behind_us, 0, traced_us)}
+        return {"traced_us": traced_us, "cpu_us": clip(launch_behind_us, 0, traced_us)}
 
     def _carry_over(self, behind_us: Array) -> Columns:
         """Evidence of whether lateness carries over from one collective to the next.

@@ -170,7 +170,15 @@ class MatchStage(StageWithState[_State]):
         due = job.records.pop_before(cut_us)
         if not due:
             return {}
-        collectives = Collectives(_with_later_peers(due, job.records), self._options.window_us)
+        window_us = self._options.window_us
+        records, lacking_us = _with_later_peers(due, job.records)
+        # Live, the first try mostly comes too early, and that is known without lining up the records.
+        first_us = int(due["ts"].min()) // window_us * window_us
+        if given_up_us <= first_us and lacking_us < min(first_us + window_us, cut_us):
+            job.blocked_us = first_us
+            job.records.add(records)
+            return {}
+        collectives = Collectives(records, window_us)
         window = collectives.window
         waiting = window[~collectives.complete & (window >= given_up_us) & (window < cut_us)]
         if len(waiting):
@@ -183,8 +191,11 @@ def judge_of(job: str, partitions: int) -> int:
     return key_of(job) % partitions
 
 
-def _with_later_peers(due: Columns, held: Backlog) -> Columns:
-    """Adds the records of the same collectives that other ranks wrote after the cut."""
+def _with_later_peers(due: Columns, held: Backlog) -> tuple[Columns, int]:
+    """Adds the records of the same collectives that other ranks wrote after the cut.
+
+    Also gives the earliest time of a channel's last collective that still lacks ranks, or else END_US.
+    """
     channels, codes = distinct(due["channel"])
     index = Index()
     index.add(channels)
@@ -197,4 +208,8 @@ def _with_later_peers(due: Columns, held: Backlog) -> Columns:
         return peer
 
     peers = held.pop_where(is_peer)
-    return concat([due, peers]) if peers else due
+    records = concat([due, peers]) if peers else due
+    codes = np.append(codes, index.find(peers["channel"])) if peers else codes
+    last = np.flatnonzero(records["seq"] == last_seq[codes])
+    is_lacking = np.bincount(codes[last])[codes[last]] < records["nranks"][last]
+    return records, int(records["ts"][last[is_lacking]].min(initial=END_US))

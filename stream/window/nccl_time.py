@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from laterank.stream.columns import Array, Columns, Runs, changes, order_by, take
+from laterank.stream.columns import Array, Columns, Runs, changes, clip, order_by, take
 
 # Records written closer together than this belong to one pass of the dump thread.
 SAME_PASS_US = 200
@@ -137,5 +137,5 @@ def overlap_us(records: Columns, windows: Runs, passes: Runs, window_us: int) ->
     later_start_us = np.minimum.accumulate(start_us[::-1])[::-1]
     # Only later passes count: within a pass the order says nothing.
     next_pass_us = passes.spread(np.append(later_start_us[passes.starts[1:]], end_us[-1]))
-    overlap: Array = np.clip(end_us - windows.spread(margin_us) - next_pass_us, 0, inside_us)
+    overlap: Array = clip(end_us - windows.spread(margin_us) - next_pass_us, 0, inside_us)
     return overlap

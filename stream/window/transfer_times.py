@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from laterank.stream.columns import Columns, Runs, changes, distinct, grouped, order_by, take
+from laterank.stream.columns import Columns, Runs, changes, dense_ranks, grouped, order_by, take
 from laterank.stream.window.series import SeriesTable
 
 # If fewer of a window's collectives last as long as the one before, that is chance. Taken for a group, two of
@@ -60,8 +60,7 @@ def fastest_transfers(records: Columns, series_table: SeriesTable, cells: Runs) 
 
 def merge_fastest(fastest: Columns) -> Columns:
     """Joins the ranks' views of each transfer. Merging in any order or grouping gives the same rows."""
-    paths, codes = distinct(fastest["path"])
-    ranked = fastest | {"path_order": np.argsort(np.argsort(paths))[codes]}
+    ranked = fastest | {"path_order": dense_ranks(fastest["path"])}
     rows, runs = grouped(ranked, "window", "path_order", "sender", "receiver", "size_class")
     exec_us = runs.min(rows["exec_us"])
     return (
