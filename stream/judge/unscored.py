@@ -59,7 +59,7 @@ class Unscored(msgspec.Struct):
         return take(rows, kept)
 
     def note_ahead(self, ahead: Iterable[Series]) -> None:
-        # A host's lowest pid stands for it, so that its event is the same whichever stage finds it.
+        # A host's lowest pid stands for it, whichever stage finds it.
         by_host = {each.place.host: each.place for each in sorted(ahead, key=lambda each: -each.place.pid)}
         known = {host for (host, _), cause in self.causes.items() if cause == _AHEAD}
         for host in sorted(by_host.keys() - known):

@@ -42,9 +42,11 @@ class Findings:
 def event_row(
     job: str, place: Place, cause: str, now_us: int, message: str | None = None
 ) -> dict[str, object]:
+    """One row stands for the whole host. Which of its processes was found first depends on the batches."""
     # The host stands in for the file, as a part of the row's key.
     return msgspec.structs.asdict(place) | {
         "job": job,
+        "pid": None,
         "kind": "implausible",
         "message": message or f"Some Inspector records are not scored, because {REASONS[cause]}.",
         "detail": json.dumps({"cause": cause}),

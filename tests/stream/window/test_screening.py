@@ -252,6 +252,12 @@ def test_gaps_that_are_usual_for_a_series_lose_no_record():
     assert (job["records"], job["late_records"]) == (12, 0)
 
 
+def test_a_hosts_event_is_the_same_whichever_of_its_processes_comes_first():
+    frames = [frame("all", [record(rank, seq, seq, 0, host="a") for seq in range(8)], 0) for rank in (0, 1)]
+    one, other = (judge_frames(*order, frame("all")).raw("events") for order in (frames, frames[::-1]))
+    assert one == other and [row["host"] for row in one] == ["a"]
+
+
 def test_a_rank_that_could_not_be_timed_is_not_paged():
     by_rank = job_records(SECONDS)
     change(by_rank[1], DURATION, lambda _: 0)
