@@ -11,6 +11,8 @@ import numpy as np
 
 from laterank.stream.columns import Array
 from laterank.stream.judge import constants
+from laterank.stream.judge.layout import Layout
+from laterank.stream.judge.steps import Steps
 
 # Keeps the logarithms finite.
 _LEAST_RATE = 1e-12
@@ -19,6 +21,15 @@ _LEAST_RATE = 1e-12
 def threshold(gpus: int, sample_us: float) -> float:
     """A CUSUM with threshold h raises a false alarm no more than once in exp(h) samples."""
     return math.log(gpus * constants.FALSE_PAGE_EVERY_S * 1e6 / sample_us)
+
+
+def chance_by_lot(layout: Layout, steps: Steps, ops: Array) -> Array:
+    """Each GPU's chance of being the last of its peers in every step of a sample with so many `ops`."""
+    launches = ops * steps.launches_per_op(layout)
+    in_sample = launches / np.where(steps.overlaps[steps.counter], constants.ASSUMED_BUCKETS, 1)
+    peers = np.maximum(layout.replicas, 2.0)
+    chance: Array = peers ** -(1.0 if steps.ops_in_step > 1 else np.minimum(in_sample, constants.HISTORY))
+    return chance
 
 
 def weigh(

@@ -8,7 +8,9 @@ import msgspec
 import numpy as np
 
 from laterank.stream.columns import Array, Columns, clip, no_ints
+from laterank.stream.judge.constants import SAME_RATE
 from laterank.stream.judge.layout import Layout
+from laterank.stream.judge.paused_samples import without_pauses
 from laterank.stream.judge.quantiles import group_quantile
 from laterank.stream.judge.steps import Steps
 
@@ -152,6 +154,19 @@ def periods_of(samples: Array) -> Array:
     """From [row, GPU, sample]: the mean time between the counters' collectives in each sample."""
     periods_us: Array = samples[WALL].sum(axis=0) / samples[OPS].sum(axis=0)
     return periods_us
+
+
+def step_us_of(layout: Layout, steps: Steps, samples: Array) -> float:
+    """From [row, GPU, sample], newest last: the length of a step without pauses."""
+    # Stages may count their steps differently, and the rarest collective is nearest to a step.
+    launches_per_op = steps.launches_per_op(layout)
+    launches = samples[OPS, :, -1] * launches_per_op
+    gpus = np.flatnonzero((launches > 0) & (launches <= SAME_RATE * launches[launches > 0].min()))
+    wall_us, ops = (samples[row, gpus].mean(axis=0) for row in (WALL, OPS))
+    wall_us, ops = wall_us[ops > 0], ops[ops > 0]
+    steady = without_pauses(wall_us, ops)
+    ops_in_step: int = max(steps.ops_in_step, round(1 / launches_per_op[gpus[0]]))
+    return float(wall_us[steady].sum() / ops[steady].sum()) * ops_in_step
 
 
 def own_by_sample(samples: Array, cohort: Array) -> Array:

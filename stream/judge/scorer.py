@@ -12,7 +12,7 @@ from laterank.stream.judge.layout import Layout
 from laterank.stream.judge.losses import Losses
 from laterank.stream.judge.measure import OPS, ROWS, WALL, Totals, periods_of
 from laterank.stream.judge.past import Past
-from laterank.stream.judge.paused_samples import shared_pauses, without_pauses
+from laterank.stream.judge.paused_samples import shared_pauses
 from laterank.stream.judge.quantiles import quantile, typical_of
 from laterank.stream.judge.silences import Silences
 from laterank.stream.judge.steps import Steps
@@ -87,8 +87,10 @@ class Scorer(msgspec.Struct):
         """Takes one window's rows, and returns whether they complete a sample."""
         self.cut_us = self.cut_us or now_us - options.window_us
         self._count_records(layout, rows, now_us)
-        rows = self._without_suspension(layout, rows)
         counter = self.steps.counter
+        rows = self.silences.without_suspension(
+            layout, rows, counter, self.history[:, :, -self.span_samples :]
+        )
         moved, were_parts = self.steps.observe(layout, rows, now_us, self.past)
         layout.set_sends_aside(not self.steps.sends_in_steps(layout))
         self.losses.observe(layout, rows)
@@ -229,21 +231,6 @@ class Scorer(msgspec.Struct):
         self.past, self.unproven = next(fitting, Past()), []
         self.earlier_pasts = [each for each in self.earlier_pasts if each[1] is not self.past]
 
-    def _without_suspension(self, layout: Layout, rows: Columns) -> Columns:
-        """A counter's interval that holds a suspension gets the length that its collectives took before."""
-        held = self.silences.spanning(rows)
-        if not len(held) or not len(held := held[np.isin(rows["series"][held], self.steps.counter)]):
-            return rows
-        series, lap_us = rows["series"][held], rows["lap_us"].copy()
-        recent = self.history[:, layout.of_series["gpu"][series], -self.span_samples :].sum(axis=2)
-        ops = np.where(layout.of_series["p2p"][series], rows["ops"][held], rows["lap_ops"][held])
-        usual_us = ops * recent[WALL] / np.maximum(recent[OPS], 1)
-        rest_us = lap_us[held] - (self.silences.end_us - self.silences.start_us)
-        lap_us[held] = clip(
-            np.where(usual_us > 0, usual_us, rest_us), rows["lap_inside_us"][held], lap_us[held]
-        )
-        return rows | {"lap_us": lap_us}
-
     def _count_records(self, layout: Layout, rows: Columns, now_us: int) -> None:
         if len(self.gpus.get("score", ())) < len(layout.gpus):
             extend(self.gpus, len(layout.gpus), _GPU_STATE)
@@ -326,31 +313,15 @@ class Scorer(msgspec.Struct):
             longer = self.lengthened()
             explained = np.minimum(lateness[1:], longer) * (lateness[1:] >= constants.PART_OF_WORST * longer)
             lateness = np.concatenate([lateness, explained])
-        return decide.weigh(lateness, self._by_lot(layout), options.page_score, limit, self.span_samples)
+        by_lot = decide.chance_by_lot(
+            layout, self.steps, self.history[OPS, :, -self.span_samples :].mean(axis=1)
+        )
+        return decide.weigh(lateness, by_lot, options.page_score, limit, self.span_samples)
 
     def _time_steps(self, layout: Layout, options: StageOptions) -> None:
-        # Stages may count their steps differently, and the rarest collective is nearest to a step.
-        launches = self.history[OPS, :, -1] * self.steps.launches_per_op(layout)
-        gpus = np.flatnonzero(
-            (launches > 0) & (launches <= constants.SAME_RATE * launches[launches > 0].min())
-        )
-        wall_us, ops = (self.history[row, gpus, -2 * self.span_samples :].mean(axis=0) for row in (WALL, OPS))
-        wall_us, ops = wall_us[ops > 0], ops[ops > 0]
-        steady = without_pauses(wall_us, ops)
-        ops_in_step = max(self.steps.ops_in_step, round(1 / self.steps.launches_per_op(layout)[gpus[0]]))
-        self.step_us = float(wall_us[steady].sum() / ops[steady].sum()) * ops_in_step
+        self.step_us = measure.step_us_of(layout, self.steps, self.history[:, :, -2 * self.span_samples :])
         span_us = max(options.page_after_s * 1e6, options.page_after_steps * self.step_us)
         self.span_samples = max(
             constants.LEAST_SPAN_SAMPLES,
             math.ceil(span_us / max(self._shortest_sample_us(options), self.step_us) - constants.SPAN_SLACK),
         )
-
-    def _by_lot(self, layout: Layout) -> Array:
-        """Each GPU's chance of being the last of its peers in every step of a sample."""
-        steps = self.steps
-        launches = self.history[OPS, :, -self.span_samples :].mean(axis=1) * steps.launches_per_op(layout)
-        overlapped = steps.overlaps[steps.counter]
-        in_sample = launches / np.where(overlapped, constants.ASSUMED_BUCKETS, 1)
-        peers = np.maximum(layout.replicas, 2.0)
-        chance: Array = peers ** -(1.0 if steps.ops_in_step > 1 else np.minimum(in_sample, constants.HISTORY))
-        return chance

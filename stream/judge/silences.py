@@ -6,6 +6,8 @@ import numpy as np
 from laterank.formats.limits import LONGEST_PAUSE_US
 from laterank.stream.columns import Array, Columns
 from laterank.stream.judge import constants
+from laterank.stream.judge.layout import Layout
+from laterank.stream.judge.measure import OPS, WALL
 
 
 class Silences(msgspec.Struct):
@@ -36,7 +38,25 @@ class Silences(msgspec.Struct):
         self.start_us, self.end_us = since_us, until_us
         return True
 
-    def spanning(self, rows: Columns) -> Array:
+    def without_suspension(self, layout: Layout, rows: Columns, counters: Array, samples: Array) -> Columns:
+        """A counter's interval that holds a suspension gets the length that its collectives took before.
+
+        `samples` are the recent ones, as [row, GPU, sample].
+        """
+        held = self._spanning(rows)
+        if not len(held) or not len(held := held[np.isin(rows["series"][held], counters)]):
+            return rows
+        series, lap_us = rows["series"][held], rows["lap_us"].copy()
+        recent = samples[:, layout.of_series["gpu"][series]].sum(axis=2)
+        ops = np.where(layout.of_series["p2p"][series], rows["ops"][held], rows["lap_ops"][held])
+        usual_us = ops * recent[WALL] / np.maximum(recent[OPS], 1)
+        rest_us = lap_us[held] - (self.end_us - self.start_us)
+        lap_us[held] = np.clip(
+            np.where(usual_us > 0, usual_us, rest_us), rows["lap_inside_us"][held], lap_us[held]
+        )
+        return rows | {"lap_us": lap_us}
+
+    def _spanning(self, rows: Columns) -> Array:
         """The rows whose interval holds the latest suspension. The window stage leaves out the longest."""
         holds = rows["lap_us"] >= self.end_us - self.start_us
         return np.flatnonzero(holds & (rows["last_us"] - rows["lap_us"] < self.end_us))
