@@ -135,6 +135,7 @@ class Engine:
                 yield chunk
 
     def insert(self, table: str, rows: pa.Table) -> None:
+        """Not chDB's `send_insert`, which reports no error when the table refuses the rows."""
         with self._in_use(internal=True):
             with self._changed:
                 # A named temporary file would be left behind by a kill. Ours is reused, since allocating
