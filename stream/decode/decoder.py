@@ -1,8 +1,10 @@
 """Turns frames into rows. The rows do not depend on how the frames are batched."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
 
 import msgspec
 
@@ -16,6 +18,7 @@ from laterank.model.frames import Draft, Frame, Refusal
 from laterank.model.tables import Rows
 
 _MAX_OFFSET = 2**62
+_SIZE, _JOB_AND_KIND = attrgetter("size_bytes"), attrgetter("job", "kind")
 _UNKNOWN_FORMAT = "an agent sent a format that this release cannot read; upgrade the workers"
 # A snapshot is a msgpack map of each format's state. While only this format has state, the snapshot is that
 # state alone, as earlier releases saved it. That starts with a version number, which no map starts with.
@@ -34,26 +37,34 @@ class JobInput:
 def inputs_by_job(frames: Sequence[Frame | Draft]) -> dict[str, JobInput]:
     jobs: dict[str, JobInput] = defaultdict(JobInput)
     for frame in frames:
-        read_at_us = frame.header.read_at_us
-        if isinstance(frame, Draft):
-            for chunk, text in zip(frame.header.chunks, frame.texts, strict=True):
-                jobs[chunk.job].sources.append(Source(chunk, read_at_us, text, 0, len(text)))
-        else:
-            for chunk, start, end in frame.spans():
-                jobs[chunk.job].sources.append(Source(chunk, read_at_us, frame.text, start, end))
+        for source in _sources(frame):
+            jobs[source.chunks[0].job].sources.append(source)
         for refusal in frame.header.refusals:
-            jobs[refusal.job].refusals.append((refusal, read_at_us))
+            jobs[refusal.job].refusals.append((refusal, frame.header.read_at_us))
     return dict(jobs)
+
+
+def _sources(frame: Frame | Draft) -> Iterator[Source]:
+    """Leaves out empty chunks."""
+    chunks, read_at_us = frame.header.chunks, frame.header.read_at_us
+    if isinstance(frame, Draft):
+        pieces = zip(chunks, frame.texts, strict=True)
+        yield from (Source([chunk], read_at_us, text, 0, len(text)) for chunk, text in pieces if text)
+        return
+    end = 0
+    for _, run in groupby(filter(_SIZE, chunks), _JOB_AND_KIND):
+        alike = list(run)
+        start, end = end, end + sum(map(_SIZE, alike))
+        yield Source(alike, read_at_us, frame.text, start, end)
 
 
 def rejected(job: JobInput, reason: str) -> Rows:
     """A row of `rejects` for each chunk that could not be decoded."""
     rare = RareRows()
     for source in job.sources:
-        chunk = source.chunk
-        offset = chunk.runs[0][1] if chunk.runs else 0
-        text = f"{chunk.size_bytes} bytes from here were not read, because {reason}"
-        rare.reject(origin_columns(chunk, offset, source.read_at_us), text, None)
+        for chunk in source.chunks:
+            text = f"{chunk.size_bytes} bytes from here were not read, because {reason}"
+            rare.reject(origin_columns(chunk, chunk.runs[0][1], source.read_at_us), text, None)
     _add_refusals(job, rare)
     return rare.tables()
 
@@ -81,10 +92,11 @@ class Decoder:
         rare = RareRows()
         sources: dict[str, list[Source]] = {name: [] for name in self._decoders}
         for source in job.sources:
-            if (same_kind := sources.get(source.chunk.kind)) is None:
-                rare.reject(origin_columns(source.chunk, 0, source.read_at_us), _UNKNOWN_FORMAT, None)
-            elif source.end > source.start:
-                same_kind.append(source)
+            if (kind := source.chunks[0].kind) in sources:
+                sources[kind].append(source)
+                continue
+            for chunk in source.chunks:
+                rare.reject(origin_columns(chunk, 0, source.read_at_us), _UNKNOWN_FORMAT, None)
         _add_refusals(job, rare)
         rows: Rows = {}
         for name, decoder in self._decoders.items():
@@ -94,8 +106,10 @@ class Decoder:
 
     def gpu_of(self, job: str, host: str, pid: int, comm: str, rank: int) -> str | None:
         """The bus id of a rank's GPU, if any format has given it."""
-        gpus = (decoder.gpu_of(job, host, pid, comm, rank) for decoder in self._decoders.values())
-        return next(filter(None, gpus), None)
+        for decoder in self._decoders.values():
+            if gpu := decoder.gpu_of(job, host, pid, comm, rank):
+                return gpu
+        return None
 
     def forget(self, job: str) -> None:
         for decoder in self._decoders.values():

@@ -18,7 +18,7 @@ def groups(inputs: dict[str, JobInput], repeatable_kinds: Collection[str]) -> It
     small = []
     for name, job in inputs.items():
         is_small = sum(source.end - source.start for source in job.sources) < _SMALL_BYTES
-        if is_small and all(source.chunk.kind in repeatable_kinds for source in job.sources):
+        if is_small and all(source.chunks[0].kind in repeatable_kinds for source in job.sources):
             small.append(name)
         else:
             yield [name]

@@ -185,13 +185,13 @@ class DecodeStage(StageWithState[_State]):
         job.sources[header.agent] = _Source(JobProgress(event_us, caught_up_ms), elapsed_ms, read_at_us)
 
     def _progress(self, job: _Job, clock_ms: int) -> JobProgress:
-        sources = []
+        sources, elapsed_ms = [], self._state.watch.elapsed_ms
         for name, source in job.sources.items():
-            agent = self._state.agents.known.get(name)
-            silent_ms = self._state.watch.elapsed_ms - max(
-                source.last_frame_ms, agent.last_frame_ms if agent else 0
-            )
-            if source.progress.event_us == END_US or silent_ms <= self._timeout_ms:
+            silent_ms = elapsed_ms - source.last_frame_ms
+            # An agent need not mention a job in every frame.
+            if silent_ms > self._timeout_ms and (agent := self._state.agents.known.get(name)):
+                silent_ms = min(silent_ms, elapsed_ms - agent.last_frame_ms)
+            if silent_ms <= self._timeout_ms or source.progress.event_us == END_US:
                 sources.append(source.progress)
             else:
                 given_up = silent_ms > self._timeout_ms * _LONE_SILENCE_TIMEOUTS

@@ -44,7 +44,7 @@ def play(monkeypatch, place=None, late_us=40_000, partitions=None):
         original = getattr(*place)
 
         def failing(self, job, *arguments):
-            names = [job] if isinstance(job, str) else [source.chunk.job for source in job.sources]
+            names = [job] if isinstance(job, str) else [source.chunks[0].job for source in job.sources]
             if "bad" in names and now["second"] in BROKEN_SECONDS:
                 raise ZeroDivisionError("on purpose")
             return original(self, job, *arguments)

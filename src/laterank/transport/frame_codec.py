@@ -23,6 +23,7 @@ _LAST_VERSION = 8
 MAX_PLAIN_BYTES = 16 << 20
 # Neighbouring lines are alike, so a small table compresses as well as level 1, in 75% of the time.
 _PACKING = zstandard.ZstdCompressionParameters.from_level(1, hash_log=11, min_match=7, window_log=17)
+_LINE_FEED = ord("\n")
 _PREFIX = b"F" + bytes([VERSION])
 
 
@@ -94,13 +95,13 @@ def decode_frame(value: bytes) -> Frame:
 
 def _check_chunks(frame: Frame) -> None:
     """The decode stage relies on this, and does not check again."""
-    end = 0
+    text, end = frame.text, 0
+    if (size_bytes := sum([chunk.size_bytes for chunk in frame.header.chunks])) != len(text):
+        raise BadMessage(f"the frame's chunks cover {size_bytes} bytes, and its text has {len(text)}")
     for chunk in frame.header.chunks:
         end += chunk.size_bytes
-        if chunk.size_bytes and (frame.text[end - 1 : end] != b"\n" or not _are_runs_in_order(chunk)):
+        if chunk.size_bytes and (text[end - 1] != _LINE_FEED or not _are_runs_in_order(chunk)):
             raise BadMessage(f"the frame's chunk of {chunk.path!r} is not whole lines at known offsets")
-    if end != len(frame.text):
-        raise BadMessage(f"the frame's chunks cover {end} bytes, and its text has {len(frame.text)}")
     if not frame.text.isascii():
         try:
             frame.text.decode()

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
-from itertools import chain, groupby
+from itertools import accumulate, chain, groupby
 from operator import attrgetter
 from typing import Any
 
@@ -22,9 +22,9 @@ _SIZE = attrgetter("size_bytes")
 
 
 class Source(msgspec.Struct, gc=False):
-    """A chunk, and where its text lies in its frame's."""
+    """Chunks of one job and format that follow one another, and where their text lies in their frame's."""
 
-    chunk: Chunk
+    chunks: list[Chunk]
     read_at_us: int
     text: bytes
     start: int
@@ -39,16 +39,17 @@ def _spread(values: Array, starts: Array, positions: Array) -> Array:
 
 class Text:
     def __init__(self, sources: Sequence[Source], block: Block) -> None:
-        self.sources, self._block = sources, block
-        self.chunks = [source.chunk for source in sources]
+        self._sources, self._block = sources, block
+        self.chunks = list(chain.from_iterable(source.chunks for source in sources))
         self._starts = np.cumsum([0, *map(_SIZE, self.chunks)])
 
     def blocks(self) -> Iterator[Block]:
         """Fills the block with one part of the text after another."""
         parts: list[memoryview] = []
         base = size = 0
-        for text, start, stop in self._stretches():
-            while start < (end := stop):
+        for source in self._sources:
+            text, start = source.text, source.start
+            while start < (end := source.end):
                 if end - start > BLOCK_BYTES - size:
                     end = text.find(b"\n", start + BLOCK_BYTES - size, end) + 1 or end
                 parts.append(memoryview(text)[start:end])
@@ -59,15 +60,15 @@ class Text:
         if parts:
             yield self._block.fill(parts, base)
 
-    def _stretches(self) -> Iterator[tuple[bytes, int, int]]:
-        """The text with its start and end, for each run of chunks that follow one another in a frame."""
-        text, start, end = b"", 0, 0
-        for source in self.sources:
-            if source.start != end or source.text is not text:
-                yield text, start, end
-                text, start = source.text, source.start
-            end = source.end
-        yield text, start, end
+    @cached_property
+    def _source_of(self) -> list[tuple[Source, int]]:
+        """For each chunk, its source and what turns a position here into one in that source's text."""
+        sizes = [source.end - source.start for source in self._sources]
+        starts = zip(self._sources, accumulate([0, *sizes]), strict=False)
+        return [(source, source.start - start) for source, start in starts for _ in source.chunks]
+
+    def read_at_us(self, chunk_of: Array) -> Array:
+        return np.array([source.read_at_us for source, _ in self._source_of])[chunk_of]
 
     def chunks_at(self, positions: Array) -> Array:
         """The chunk of each position; they must be in order."""
@@ -77,11 +78,10 @@ class Text:
         """The position, chunk, offset and text of the lines that start at these positions."""
         if not len(positions):
             return
-        chunks = self.chunks_at(positions)
-        facts = positions, chunks, self.offsets_at(positions), positions - self._starts[chunks]
-        for position, chunk, offset, within in zip(*(column.tolist() for column in facts), strict=True):
-            source = self.sources[chunk]
-            start = source.start + within
+        facts = positions, self.chunks_at(positions), self.offsets_at(positions)
+        for position, chunk, offset in zip(*(column.tolist() for column in facts), strict=True):
+            source, shift = self._source_of[chunk]
+            start = position + shift
             yield position, chunk, offset, source.text[start : source.text.index(b"\n", start)]
 
     def lines(self) -> Iterator[tuple[int, int, bytes]]:
@@ -150,7 +150,7 @@ class Text:
         }
 
     def origin(self, chunk: int, offset: int, host: str | None) -> dict[str, Any]:
-        return origin_columns(self.chunks[chunk], offset, self.sources[chunk].read_at_us, host)
+        return origin_columns(self.chunks[chunk], offset, self._source_of[chunk][0].read_at_us, host)
 
 
 def origin_columns(file: FileOrigin, offset: int, read_at_us: int, host: str | None = None) -> dict[str, Any]:

@@ -243,7 +243,7 @@ def _calls_table(text: Text, calls: Calls, comms: list[Communicator]) -> pa.Tabl
         | {
             "path": text.name_column("path", chunk_of),
             "file_id": text.spread("file_id", np.uint64, chunk_of),
-            "read_at": np.array([source.read_at_us for source in text.sources])[chunk_of],
+            "read_at": text.read_at_us(chunk_of),
             "op": names(sites["op"], site_of),
             "comm": names([comm.id for comm in comms], comm_of),
             "gpu": names([comm.gpu for comm in comms], comm_of),

@@ -13,6 +13,7 @@ TOO_MANY_DAYS = (
 )
 _DAY_US = 86_400 * 10**6
 _MOST_FILES = 2**18
+_NO_FILES: dict[int, list[int]] = {}
 
 
 class DayLimit(msgspec.Struct):
@@ -21,6 +22,11 @@ class DayLimit(msgspec.Struct):
 
     def refused(self, text: Text, positions: Array, ts: Array) -> Array:
         """Whether each record would open a day too many. The records are in the order of the text."""
+        # Nearly always, every file has had the one day of all these records before.
+        if (today := int(ts.min()) // _DAY_US) == ts.max() // _DAY_US and all(
+            today in self.days.get(each.job, _NO_FILES).get(each.file_id, ()) for each in text.chunks
+        ):
+            return np.zeros(len(ts), bool)
         day, chunk_of = ts // _DAY_US, text.chunks_at(positions)
         starts = np.flatnonzero(np.append(True, (day[1:] != day[:-1]) | (chunk_of[1:] != chunk_of[:-1])))
         ends = np.append(starts[1:], len(day))
