@@ -44,6 +44,7 @@ class AlertOptions(Options):
 
     @property
     def asks_for_alerts(self) -> bool:
+        """`run` starts no notifier without this, so it must name every option of `receivers_of`."""
         return bool(self.alertmanager or self.webhook or self.slack_url or self.alert_rule)
 
     @field_validator("dashboard_url", "alert_db")

@@ -172,7 +172,8 @@ class MatchStage(StageWithState[_State]):
             return {}
         window_us = self._options.window_us
         records, lacking_us = _with_later_peers(due, job.records)
-        # Live, the first try mostly comes too early, and that is known without lining up the records.
+        # If a collective of the first window still lacks ranks, nothing can be released. In a live job that
+        # is the usual first try, so it is found without sorting the records.
         first_us = int(due["ts"].min()) // window_us * window_us
         if given_up_us <= first_us and lacking_us < min(first_us + window_us, cut_us):
             job.blocked_us = first_us

@@ -87,7 +87,9 @@ def test_a_damaged_payload_is_refused_and_does_not_hide_the_true_one():
     assert assemble([value], assembler) == ["0/4"]
 
 
-@pytest.mark.parametrize("packed", [b"text", zstandard.FRAME_HEADER, bytes(40), b"\x02\x01" + b"\xff" * 40])
+@pytest.mark.parametrize(
+    "packed", [b"", b"text", zstandard.FRAME_HEADER, bytes(40), b"\x02\x01" + b"\xff" * 40]
+)
 def test_a_payload_with_a_true_checksum_that_cannot_be_decompressed_is_bad(packed):
     with pytest.raises(BadMessage, match="decompressed"):
         worker_messages.join_payload([packed], xxhash.xxh3_64_intdigest(packed))

@@ -17,6 +17,7 @@ END_US = 2**62
 # A larger number would fit neither the store nor the workers' messages, so its frame becomes a dead letter.
 _Long = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 _Unsigned = Annotated[int, Meta(ge=0)]
+# A position, offset or line number, with room to add to it in 64 bits.
 _Place = Annotated[int, Meta(ge=0, lt=2**62)]
 
 

@@ -45,7 +45,7 @@ def write_stream(rows: pa.Table, file: IO[bytes], batch_rows: int) -> None:
 
 
 def to_stream(rows: pa.Table) -> bytes:
-    """One batch, with one dictionary for each column, which any version of a server can read."""
+    """One batch, because changing dictionaries are untested on a server."""
     file = io.BytesIO()
     write_stream(rows, file, max(rows.num_rows, 1))
     return file.getvalue()

@@ -64,13 +64,13 @@ def is_tick(value: bytes) -> bool:
 
 
 def _compress_columns(content: bytes) -> bytes:
-    """Blosc puts the like bytes of 64-bit numbers together, which takes a third of zstd's time."""
+    """Blosc first groups the bytes of 64-bit numbers by their place, and so beats zstd's speed on columns."""
     packed: bytes = blosc.compress(content, typesize=8, clevel=5, cname="lz4")
     return packed
 
 
 def compress_state(content: bytes) -> bytes:
-    """A snapshot holds many names, which Blosc would tear apart."""
+    """Much of a snapshot is text, which that grouping does not suit."""
     return zstandard.compress(content, level=-5)
 
 
@@ -103,6 +103,8 @@ def join_payload(pieces: list[bytes], digest: int) -> bytes:
     packed = b"".join(pieces)
     if xxhash.xxh3_64_intdigest(packed) != digest:
         raise BadMessage("its checksum does not match")
+    if not packed:  # Blosc would take it for an empty payload.
+        raise BadMessage("it cannot be decompressed: it is empty")
     decompress = zstandard.decompress if packed.startswith(zstandard.FRAME_HEADER) else blosc.decompress
     try:
         return decompress(packed)

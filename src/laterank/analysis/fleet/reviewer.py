@@ -45,6 +45,7 @@ class Reviewer:
     """For a service. It reviews the jobs that have changed since it last looked."""
 
     def __init__(self, store: Store) -> None:
+        # Imported late, as in `review_jobs`.
         from laterank.analysis.fleet.baseline_incidents import BaselineJudge
 
         self._store, self._baselines = store, BaselineJudge(store)

@@ -32,7 +32,7 @@ _LONE_MESSAGE = re.compile(
     rb"(?:(?P<stamp>\d{10}\.\d{6})_)?+(?!\d{10})(?P<head>(?P<process>[\w-]{1,255}+:(?P<pid>\d{1,10}+))"
     rb":\d{1,10}+ \[-?\d{1,9}+\] NCCL INFO )(?P<body>[ !#-z|]*+)\n"
 )
-# Calls have a shortcut of their own, and the rest shows that other text may be glued on.
+# A call, which has its own shortcut, or a sign that other output is glued to the message.
 _NOT_LONE = re.compile(rb": opCount |NCCL|\[repeated |\]<std")
 _LAUNCHERS = re.compile(LAUNCHERS)
 _STAMPED = re.compile(rb"(?<!\d)(%s)(%s)\Z" % (unnamed(STAMP), HOST))

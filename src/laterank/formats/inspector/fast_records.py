@@ -26,6 +26,7 @@ _TS_DIGITS = 16
 _LEAST_TS_US = max(limits.FIRST_TS_US, 10 ** (_TS_DIGITS - 1))
 # The widest shape sets the cost of every line beside it. NCCL has at most 64 channels.
 _MAX_KERNELS = _MAX_PINNED = 128
+# A verbose record has up to eight numbers for each kernel.
 _MAX_NUMBERS = 8 * _MAX_KERNELS
 _PAIRS = rb'"\w++":(?:"[^"\\]*+"|[\d.]++)(?:,"\w++":(?:"[^"\\]*+"|[\d.]++))*+'
 _HEAD = re.compile(rb'\{"header":\{%s\},"metadata":\{%s\},"(coll|p2p)_perf":' % (_PAIRS, _PAIRS))
